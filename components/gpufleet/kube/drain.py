@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 
 from gpufleet.errors import GpufleetError
 from gpufleet.kube.api import Api, Object
-from gpufleet.kube.nodes import FAILED, KubeNode, patch_node
+from gpufleet.kube.edits import Edit, edit_node
+from gpufleet.kube.nodes import FAILED, KubeNode
 from gpufleet.kube.pods import active_pods, pod_path
 from gpufleet.spec.kubernetes import SYSTEM
 from gpufleet.spec.slurm_cluster import NAMESPACE
@@ -28,16 +29,21 @@ def is_out_of_service(node: KubeNode) -> bool:
 
 
 async def cordon(api: Api, node: KubeNode) -> None:
-    if not (is_draining(node) and node.cordoned):
-        annotations = {DRAINING: WAS_CORDONED if node.cordoned else "true"}
-        await patch_node(api, node.name, {"unschedulable": True}, annotations=annotations)
+    def cordoned(node: KubeNode) -> Edit | None:
+        mark = WAS_CORDONED if node.cordoned else "true"
+        return None if is_draining(node) and node.cordoned else Edit({"unschedulable": True}, {DRAINING: mark})
+
+    await edit_node(api, node, cordoned)
 
 
 async def uncordon(api: Api, node: KubeNode) -> None:
     """Undoes `cordon`. A node that someone else had cordoned stays cordoned."""
-    if is_draining(node):
-        spec = {} if node.annotations[DRAINING] == WAS_CORDONED else {"unschedulable": None}
-        await patch_node(api, node.name, spec, annotations={DRAINING: None})
+
+    def uncordoned(node: KubeNode) -> Edit | None:
+        spec = {} if node.annotations.get(DRAINING) == WAS_CORDONED else {"unschedulable": None}
+        return Edit(spec, {DRAINING: None}) if is_draining(node) else None
+
+    await edit_node(api, node, uncordoned)
 
 
 async def evictable_pods(api: Api, node_names: Collection[str]) -> list[Object]:

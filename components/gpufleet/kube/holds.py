@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from gpufleet.kube.api import Api
 from gpufleet.kube.drain import DRAINING, WAS_CORDONED, is_draining
+from gpufleet.kube.edits import Edit, edit_node
 from gpufleet.kube.nodes import KubeNode, patch_node
 from gpufleet.spec.slurm import FOR_REPAIR
 
@@ -39,13 +40,14 @@ def has_their_cordon(node: KubeNode) -> bool:
 
 
 async def hold(api: Api, node: KubeNode, reason: str, trial: Trial | None = None) -> None:
-    annotations = {TRIAL: trial.model_dump_json()} if trial else {}
-    if not has_their_cordon(node):
-        # The end of an edit's drain must not lift this cordon. A mark that says so already is not written again,
-        # since that drain may have ended meanwhile, and nothing would then remove it.
-        is_edits_cordon = node.annotations.get(DRAINING, WAS_CORDONED) != WAS_CORDONED
-        annotations |= {REASON: reason} | ({DRAINING: WAS_CORDONED} if is_edits_cordon else {})
-    await patch_node(api, node.name, {"unschedulable": True}, annotations=annotations)
+    def held(node: KubeNode) -> Edit:
+        annotations = {TRIAL: trial.model_dump_json()} if trial else {}
+        if not has_their_cordon(node):
+            # The end of an edit's drain must not lift this cordon.
+            annotations |= {REASON: reason} | ({DRAINING: WAS_CORDONED} if is_draining(node) else {})
+        return Edit({"unschedulable": True}, annotations)
+
+    await edit_node(api, node, held)
 
 
 async def set_trial(api: Api, node: KubeNode, trial: Trial) -> None:
@@ -54,9 +56,13 @@ async def set_trial(api: Api, node: KubeNode, trial: Trial) -> None:
 
 async def release(api: Api, node: KubeNode, trial: Trial | None = None) -> None:
     """Lifts our cordon, and ends any trial. With `trial`, that takes its place."""
-    annotations = {REASON: None, TRIAL: trial.model_dump_json() if trial else None}
-    # An edit, or the cloud's own repair, lifts the cordon when it ends.
-    lifts = REASON in node.annotations and not (is_draining(node) or node.cloud_repair)
-    if REASON in node.annotations and is_draining(node):
-        annotations[DRAINING] = "true"
-    await patch_node(api, node.name, {"unschedulable": None} if lifts else {}, annotations=annotations)
+
+    def released(node: KubeNode) -> Edit:
+        annotations = {REASON: None, TRIAL: trial.model_dump_json() if trial else None}
+        # An edit, or the cloud's own repair, lifts the cordon when it ends.
+        lifts = REASON in node.annotations and not (is_draining(node) or node.cloud_repair)
+        if REASON in node.annotations and is_draining(node):
+            annotations[DRAINING] = "true"
+        return Edit({"unschedulable": None} if lifts else {}, annotations)
+
+    await edit_node(api, node, released)

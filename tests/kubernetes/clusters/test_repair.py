@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from unittest import mock
 from uuid import uuid4
 
@@ -10,7 +11,8 @@ import pytest
 from gpufleet.clouds.errors import ForbiddenError
 from gpufleet.clouds.guard import RefusedError
 from gpufleet.errors import GpufleetError
-from gpufleet.kube.holds import release, trial_of
+from gpufleet.kube.drain import cordon, uncordon
+from gpufleet.kube.holds import hold, release, trial_of
 from gpufleet.kube.nodes import NODES, group_nodes
 from gpufleet.provider.kubernetes.repair.journal import Journal
 from gpufleet.provider.kubernetes.repair.node_repair import NodeRepair
@@ -89,6 +91,32 @@ class Repairs(SharedCluster):
             await self.has_repaired(action, bad, other)
             assert await self.up(self.order(action, bad)) == await self.up() == []
             await self.reset()
+
+    @in_cluster
+    async def test_holds_and_drains_that_read_the_node_before_each_other_leave_it_as_it_should_be(self):
+        async with self.stack.api() as api:
+            steps = {"hold": partial(hold, reason="xid"), "release": release, "cordon": cordon, "uncordon": uncordon}
+
+            async def read():
+                return (await group_nodes(api, "gpu"))[0]
+
+            for earlier, racing, ending in [
+                ([], ["cordon", "hold"], ["uncordon"]),
+                ([], ["hold", "cordon"], ["uncordon"]),
+                (["cordon"], ["hold", "uncordon"], []),
+                (["cordon"], ["uncordon", "hold"], []),
+                (["cordon", "hold"], ["uncordon", "hold"], []),
+            ]:
+                for step in earlier:
+                    await steps[step](api, await read())
+                stale = await read()
+                for step in racing:
+                    await steps[step](api, stale)
+                for step in ending:
+                    await steps[step](api, await read())
+                assert (await read()).cordoned, racing
+                await release(api, await read())
+                assert not (await read()).cordoned, racing
 
     @pytest.mark.extended
     @pytest.mark.parametrize("repeats_order", [True, False])

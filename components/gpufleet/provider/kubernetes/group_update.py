@@ -18,7 +18,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.findings.model import Finding
 from gpufleet.findings.unfinished import update_failed
 from gpufleet.kube.api import Api, polls
-from gpufleet.kube.nodes import NODES, KubeNode, group_nodes, list_nodes, patch_node
+from gpufleet.kube.edits import Edit, edit_node
+from gpufleet.kube.nodes import NODES, KubeNode, group_nodes, list_nodes
 from gpufleet.provider.kubernetes.attachments import differing_field, edited_field, request_for
 from gpufleet.provider.kubernetes.autoscaler import autoscaler_for
 from gpufleet.provider.kubernetes.drain import RESUME_SECONDS, Drain, undrain
@@ -224,7 +225,7 @@ class GroupUpdate:
         async for _ in polls(self._seconds):
             try:
                 nodes = await self._nodes()
-                await run_concurrently(map(self._relabel, nodes))
+                await run_concurrently(edit_node(self._api, node, self._relabelled) for node in nodes)
                 ready = [node for node in nodes if node.ready]
                 outdated = [node.name for node in ready if version not in (None, kubelet_version(node))]
                 outdated += [node.name for node in ready if node.id in replaced]
@@ -240,7 +241,7 @@ class GroupUpdate:
             self._context.messages.progress(cause)
         raise await self._not_ready(cause)
 
-    async def _relabel(self, node: KubeNode) -> None:
+    def _relabelled(self, node: KubeNode) -> Edit | None:
         """Updates a live node's labels and taints, which clouds give only to new nodes. Those of others stay."""
         wanted, taints = self._wanted, node.raw["spec"].get("taints", [])
         dropped = {key: None for settings in self._earlier for key in settings.labels}
@@ -249,10 +250,8 @@ class GroupUpdate:
         theirs = [taint for taint in taints if (taint["key"], taint["effect"]) not in ours]
         current = {(taint["key"], taint.get("value", ""), taint["effect"]) for taint in taints if taint not in theirs}
         if changed or current != {(taint.key, taint.value, taint.effect) for taint in wanted.taints}:
-            new_taints = [*theirs, *(taint.model_dump() for taint in wanted.taints)]
-            # A patch replaces the whole list, so the version keeps it from undoing someone else's edit.
-            version = node.raw["metadata"]["resourceVersion"]
-            await patch_node(self._api, node.name, {"taints": new_taints}, labels=changed, resourceVersion=version)
+            return Edit({"taints": [*theirs, *(taint.model_dump() for taint in wanted.taints)]}, labels=changed)
+        return None
 
     async def _read_cloud_errors(self) -> None:
         # They only explain a failure, and the deadline holds without them.
