@@ -83,6 +83,26 @@ def test_a_retest_on_kubernetes_gives_its_gpus_to_a_job(stack):
     assert "gpufleet" not in json.dumps(ask(lambda api: api.items("/apis/scheduling.k8s.io/v1/priorityclasses")))
 
 
+def test_repair_tests_a_node_that_its_group_made_by_itself(stack):
+    stack.configure(train=spec("nebius", runtime={}, node_groups={"h100": group(3)})).up().succeeds()
+    gone = next(node for node in stack.outputs()["nodes"] if node["group"] == "h100")
+
+    def states():
+        status = json.loads(
+            stack.sandbox.run("gpufleet", "status", "-s", stack.name, "--json", cwd=stack.folder).stdout
+        )
+        return {node["id"]: node["state"] for node in status["clusters"][0]["nodes"] if "h100" in node["group"]}
+
+    with Watch.on_stack(stack, "--repair") as watch:
+        watch.says("watching  3 nodes: 3 good")
+        stack.sandbox.add_faults(f"deleted:{gone['id']}")
+        watch.says("joined")
+        assert "tested" not in watch.text
+        watch.says("tested  pass")
+        found = states()
+    assert (gone["id"] in found, list(found.values())) == (False, ["good"] * 3)
+
+
 def test_slurm_workers_are_watched_beside_a_job_and_a_retest_makes_room_for_one(stack):
     stack.configure(train=slurm()).up().succeeds()
     vms = {worker["name"]: worker["node"] for worker in stack.outputs()["workers"]}

@@ -17,6 +17,7 @@ from gpufleet.spec.task import parse_duration
 from gpufleet.state.activity import Activity, read_activity
 from gpufleet.state.clusters import NodeGroup, Stack
 from gpufleet.state.stack import read_stack
+from gpufleet.watch.retest import NEW_NODES_ONLY
 from gpufleet.watch.subject import Subject
 
 _EXPORT_SECONDS = 120
@@ -94,9 +95,9 @@ class Subjects:
         return output.decode()
 
 
-def retest_seconds(text: str | None) -> float | None:
+def retest_seconds(text: str | None, *, repairs: bool) -> float | None:
     if text is None:
-        return None
+        return NEW_NODES_ONLY if repairs else None
     with suppress(ValueError):
         if seconds := parse_duration(text):
             return float(seconds)

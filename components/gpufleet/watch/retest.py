@@ -11,6 +11,7 @@ from datetime import datetime
 from gpufleet.clouds.context import WarningsOnly
 from gpufleet.concurrency import cancel_and_wait
 from gpufleet.errors import GpufleetError
+from gpufleet.findings.model import Validation
 from gpufleet.health.outcome import Outcome
 from gpufleet.health.verdict import Inventory, NodeState, decide
 from gpufleet.history.store import History
@@ -23,6 +24,7 @@ from gpufleet.watch.node import WatchedNode
 from gpufleet.watch.session import Session
 from gpufleet.wording import some_of
 
+NEW_NODES_ONLY = math.inf
 _MOST_AT_ONCE = 16
 _LOOK_SECONDS = 5
 _POLL_SECONDS = 1
@@ -33,7 +35,10 @@ _RETRY_SECONDS = 900
 
 class Retester:
     def __init__(self, session: Session, history: History, every_seconds: float, *, all_at_once: bool) -> None:
-        """A watch that goes on tests a few nodes at a time, since a job on any of them stops the whole test."""
+        """A watch that goes on tests a few nodes at a time, since a job on any of them stops the whole test.
+
+        With NEW_NODES_ONLY for `every_seconds`, it tests only the nodes that a stack's node group has made by itself.
+        """
         self._session, self._group, self._history, self._every = session, session.group, history, every_seconds
         self._most = None if all_at_once else _MOST_AT_ONCE
         self._tried_at: dict[str, float] = {}
@@ -75,15 +80,27 @@ class Retester:
     def _is_due(self, now: float, node: WatchedNode, tested_at: float) -> bool:
         awaits_test = any(fault.needs_test and fault.seen_at > tested_at + 60 for fault in node.faults.open())
         may_retry = now - self._tried_at.get(node.member.name, -math.inf) >= min(self._every, _RETRY_SECONDS)
+        if self._every == NEW_NODES_ONLY:
+            return may_retry and tested_at == -math.inf and self._is_new(node)
         return may_retry and (awaits_test or now - tested_at >= self._every)
+
+    def _is_new(self, node: WatchedNode) -> bool:
+        """Returns whether it has joined since the last update, in a group that updates test."""
+        id_, subject = node.member.id, self._group.subject
+        # An older reading of the stack would not show an update that has made the node, and is about to test it.
+        if not (id_ and subject.selection.group) or subject.read_at < node.connected_at:
+            return False
+        is_known = any(it.id == id_ for it in subject.selection.group.nodes)
+        return not is_known and any(id_ not in it.tested_nodes for it in self._verdicts())
+
+    def _verdicts(self) -> list[Validation]:
+        name, stack = self._group.name, self._group.subject.selection.stack
+        return [it.validations[name] for it in (stack.clusters if stack else ()) if name in it.validations]
 
     def _tested_at(self) -> dict[str, float]:
         """A deploy's pass counts too."""
-        group, stack = self._group, self._group.subject.selection.stack
-        verdicts = [
-            it.validations[group.name] for it in (stack.clusters if stack else ()) if group.name in it.validations
-        ]
-        passes = (it for it in verdicts if it.verdict == "pass" and it.tested_at)
+        group = self._group
+        passes = (it for it in self._verdicts() if it.verdict == "pass" and it.tested_at)
         deployed = {
             id_: datetime.fromisoformat(it.tested_at or "").timestamp() for it in passes for id_ in it.tested_nodes
         }

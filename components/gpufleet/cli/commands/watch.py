@@ -76,7 +76,7 @@ def command(
     from gpufleet.watch.watcher import Watcher
 
     receivers = read_receivers(notify or (), notify_file)
-    retest_seconds = watching.retest_seconds(retest)
+    retest_seconds = watching.retest_seconds(retest, repairs=repair)
     selected = watching.Subjects(context.params)
     subjects, read_stack = selected.first, selected.read if selected.stack else None
     groups, warn = {group_name(subject.selection) for subject in subjects}, running.Console().warn
