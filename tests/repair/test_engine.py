@@ -10,6 +10,7 @@ from benchmarks.repair import score
 from benchmarks.repair.cluster import Deployed, spec_of
 from benchmarks.repair.faults import CURED_BY_NEW_VM
 from tests.support.stack import cluster, wait_for
+from tests.watch.running import Watch
 
 extended = pytest.mark.extended
 
@@ -38,6 +39,17 @@ def test_a_fault_that_outlasts_a_reboot_gets_a_new_vm(stack):
     gpufleet(stack, "repair", "train-1", "--yes").succeeds().says("1. Rebooting it", "Replaced by train-1")
     assert changes(stack) == [("reboot", before["train-1"]), ("delete", before["train-1"])]
     assert stack.outputs()["validation"]["verdict"] == "pass"
+
+
+@extended
+def test_a_replacement_that_had_passed_is_repaired_although_an_update_finds_its_new_fault_first(stack):
+    stack.configure(train=cluster(nodes=3)).up().succeeds()
+    gpufleet(stack, "replace", "train-1", "--yes").succeeds()
+    stack.sandbox.add_faults("lost-gpu:train-1,until=reboot")
+    stack.up().fails("gpu-lost")
+    with Watch.on_stack(stack, "--repair") as watch:
+        assert watch.says("needs-person|closed #1 +(.*)")[1] == "Rebooted, and proven."
+    is_proven(stack)
 
 
 @extended

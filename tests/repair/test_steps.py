@@ -283,7 +283,5 @@ async def test_a_replacement_that_had_passed_is_repaired_even_if_another_update_
     history = world.history()
     await repaired(world, history, "n1", "row-remap-failed", "host")
     incident = world.open(history, world.strike("n1", "xid"))
-    repair = asyncio.create_task(world.repair(history, incident).run())
-    await asyncio.sleep(4)
-    world.vms["n1"].proven, world.revision = False, world.revision + 1
-    assert ((await repair).kind, world.changes) == ("close", [REPLACE, REBOOT])
+    world.vms["n1"].proven = False
+    assert ((await world.repair(history, incident).run()).kind, world.changes) == ("close", [REPLACE, REBOOT])

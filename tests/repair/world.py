@@ -34,6 +34,7 @@ class Vm:
     recorded: tuple = ()
     drained: bool = False
     proven: bool = True
+    passed_id: str | None = None
     spare: bool = False
     is_set_up: bool = True
 
@@ -133,6 +134,7 @@ class WorldNodes:
             "protected": world.protected,
             "can_swap": not vm.spare and any(it.spare and it.proven for it in world.vms.values()),
             "proven": vm.proven,
+            "has_lost_its_pass": not vm.proven and vm.passed_id == vm.id,
             "unfinished": world.unfinished,
             "repairs": tuple(world.repairs),
             "own_repairs": tuple(it for it in world.repairs if it.node == vm.name and it.action != "swap"),
@@ -194,6 +196,7 @@ class WorldNodes:
             for vm in world.vms.values():
                 if vm.power == "running" and not world.is_busy(vm) and not (vm.proven and vm.name != reading.node):
                     vm.proven = not world.test(vm)
+                    vm.passed_id = vm.id if vm.proven else vm.passed_id
             world.revision, world.unfinished = world.revision + 1, False
         return ""
 

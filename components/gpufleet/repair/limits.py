@@ -45,7 +45,7 @@ def replacement_failed(case: Case) -> bool:
     reading, order = case.reading, case.journal.order
     if order and order.action == "replace" and order.node_id != reading.node_id:
         return True
-    has_passed = reading.proven or case.journal.proven_id == reading.node_id
+    has_passed = reading.proven or reading.has_lost_its_pass
     if case.settings.attended or has_passed or not (reading.own_repairs and reading.is_tested_by_deploys):
         return False
     last = reading.own_repairs[-1]

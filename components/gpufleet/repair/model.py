@@ -44,6 +44,8 @@ class Reading:
     """False where the cloud cannot remove a chosen node of a group."""
     is_tested_by_deploys: bool = True
     proven: bool = False
+    has_lost_its_pass: bool = False
+    """Any update may find its fault first, such as another node's repair."""
     unfinished: bool = False
     repairs: tuple[Repair, ...] = ()
     """The whole cluster's, oldest first."""
@@ -69,8 +71,6 @@ class Journal(Record):
     order: NodeOrder | None = None
     """The last reboot or replacement that was ordered. It may not have been carried out."""
     swap_failed: bool = False
-    proven_id: str | None = None
-    """The VM that had a pass when it was first read. Another node's repair may take that pass away meanwhile."""
     tested: str | None = None
     """The epoch of the last test under load that reached a verdict."""
     test_findings: tuple[Finding, ...] = ()

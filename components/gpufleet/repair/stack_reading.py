@@ -49,6 +49,7 @@ def locate(stack: Stack, before: Selection, incident: Incident, revision: str) -
         can_replace=not cluster.kubernetes or all_kubernetes_traits()[_site(cluster).cloud].replaces_nodes,
         is_tested_by_deploys=group.inputs.settings.enabled and group.has_whole_gpus() and group.inputs.has_gpus(),
         proven=node.proven,
+        has_lost_its_pass=node.id in cluster.lapsed,
         unfinished=group.unfinished,
         repairs=tuple(cluster.repairs),
         own_repairs=tuple(own),

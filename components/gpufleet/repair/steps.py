@@ -150,8 +150,6 @@ class NodeRepair:
     def _note(self, reading: Reading) -> None:
         """Takes the events from the stack's record, which also has what a killed process or another watcher did."""
         incident = self.incident
-        if reading.proven and self.journal.proven_id != reading.node_id:
-            self._write(proven_id=reading.node_id)
         since, ids = incident.opened_at.replace(microsecond=0), (reading.node_id, incident.node_id)
         for repair in reading.repairs:
             if repair.node_id in ids and repair.at >= since and repair.label not in self.journal.noted:

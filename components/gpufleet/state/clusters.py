@@ -112,6 +112,8 @@ class Cluster:
     protected: bool = False
     proven: Collection[str] = ()
     """The ids of the nodes whose passes are recorded, including any that an autoscaler added."""
+    lapsed: Collection[str] = ()
+    """The ids of those that have lost a pass."""
 
     @property
     def nodes(self) -> list[Node]:

@@ -32,7 +32,8 @@ def read_stack(exported: str) -> Stack:
     clusters += [kubernetes_cluster(stack, found) for found in stack.all(tokens.KUBECONFIG)]
     tests = [found for found in stack.all(tokens.VALIDATION) if found.urn in stack.attributed]
     proven = {id_ for test in tests for id_ in test.outputs.get("proven", ())}
-    clusters = [replace(cluster, proven=proven) for cluster in clusters]
+    lapsed = {id_ for test in tests for id_ in test.outputs.get("lapsed", ())}
+    clusters = [replace(cluster, proven=proven, lapsed=lapsed) for cluster in clusters]
     clusters += [_external(found) for found in stack.all(tokens.VALIDATION) if found.urn not in stack.attributed]
     root = stack.root()
     name, project = root.urn.removeprefix("urn:pulumi:").split("::")[:2] if root else ("in use", "")

@@ -12,6 +12,8 @@ from gpufleet.state.base import digest
 from gpufleet.state.install import InstallSettings
 from gpufleet.state.target import TargetInputs
 
+_LAPSED_KEPT = 100
+
 
 def _without_old_default(stored: Any) -> Any:
     """Version 0.1.0, which had no `burn_seconds`, stored `all_paths: false` for a user who had not opted out."""
@@ -51,6 +53,8 @@ class ValidationState(ValidationInputs):
     validation: Validation
     proven: tuple[str, ...] = ()
     """Ids of the nodes that have passed under the current requirements."""
+    lapsed: tuple[str, ...] = ()
+    """Ids of the latest nodes to have lost a pass. A repair does not take these for replacements that never worked."""
     stamps: dict[str, Stamp] = {}
     """The software and settings that each of them had when it passed."""
     host_keys: dict[str, str] = {}
@@ -59,6 +63,10 @@ class ValidationState(ValidationInputs):
     def meets(self, new: ValidationInputs) -> bool:
         """Returns whether what was tested is all that `new` requires. A lower level requires nothing more."""
         return self.requirements_digest() == new.requirements_digest() and self.settings.covers(new.settings)
+
+    def lapsed_after(self, passes: Passes) -> tuple[str, ...]:
+        earlier = [id_ for id_ in (*self.lapsed, *self.proven) if id_ not in passes]
+        return tuple(earlier[-_LAPSED_KEPT - len(self.proven) :])
 
     def passes_for(self, new: ValidationInputs) -> Passes:
         """Returns the recorded passes that still count under `new`, by the ids that its nodes have."""

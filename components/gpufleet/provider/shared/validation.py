@@ -67,7 +67,12 @@ class Validation(Resource[ValidationInputs, ValidationState]):
             validation = validation.model_copy(update=earlier)
         stamps = {id_: stamp for id_, stamp in decision.passes.items() if stamp}
         return ValidationState.model_construct(
-            **dict(new), validation=validation, proven=tuple(decision.passes), stamps=stamps, host_keys=host_keys
+            **dict(new),
+            validation=validation,
+            proven=tuple(decision.passes),
+            lapsed=old.lapsed_after(decision.passes) if old else (),
+            stamps=stamps,
+            host_keys=host_keys,
         )
 
     async def pending_removal(self, old: ValidationState) -> PendingRemoval | None:
