@@ -1,4 +1,4 @@
-"""python -m benchmarks.repair --incidents 200 --minutes 40"""
+"""python -m benchmarks.repair --incidents 200 --minutes 150"""
 
 import compileall
 import itertools
@@ -12,16 +12,20 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
+from pydantic import TypeAdapter
 
 from benchmarks.project import ROOT
 from benchmarks.repair.cluster import BrokenError
 from benchmarks.repair.life import PLANS, Result, live
 from gpufleet.wording import grouped
+
+_RESULTS = TypeAdapter(list[Result])
 
 
 def lives(incidents: int, seeds: Sequence[int] | None) -> Iterator[tuple[int, int]]:
@@ -43,12 +47,15 @@ def table(heading: str, results: Sequence[Result], key: Callable[[Result], str])
 
 def main(
     incidents: Annotated[int, typer.Option(min=1)] = 200,
-    minutes: Annotated[float, typer.Option(min=0, help="Incidents still under way then are not counted.")] = 40,
+    minutes: Annotated[float, typer.Option(min=0, help="Incidents still under way then are not counted.")] = 150,
     workers: Annotated[int, typer.Option(min=1, help="Clusters at once.")] = 3,
     seed: Annotated[list[int] | None, typer.Option(help="Only this cluster. May be repeated.")] = None,
     failures: Annotated[Path, typer.Option(help="Gets the log of each cluster that fails.")] = Path(
         "campaign-failures"
     ),
+    keep: Annotated[
+        Path | None, typer.Option(help="A folder for the results of clusters that held, to go on later.")
+    ] = None,
 ) -> None:
     started, over = time.monotonic(), threading.Event()
     results: list[Result] = []
@@ -66,6 +73,10 @@ def main(
 
     def work(seed: int, count: int) -> str | None:
         """Returns how to run the cluster again, if anything failed."""
+        kept = keep and keep / f"seed-{seed}-{count}.json"
+        if kept and kept.exists():
+            results.extend(_RESULTS.validate_json(kept.read_bytes()))
+            return None
         with TemporaryDirectory(prefix="repair-", ignore_cleanup_errors=True) as folder:
             try:
                 problems = [] if over.is_set() else live(seed, count, Path(folder), note, over)
@@ -73,7 +84,11 @@ def main(
                 problems = [str(error)] if str(error) and not over.is_set() else []
             except Exception:
                 problems = [traceback.format_exc()]
-            if not (problems := [*problems, *(text for it in results if it.seed == seed for text in it.problems)]):
+            own = [it for it in results if it.seed == seed]
+            if not (problems := [*problems, *(text for it in own for text in it.problems)]):
+                if kept and not over.is_set():
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    kept.write_bytes(_RESULTS.dump_json(own))
                 return None
             failures.mkdir(parents=True, exist_ok=True)
             Path(folder, "log").touch()
@@ -83,10 +98,9 @@ def main(
 
     with ThreadPoolExecutor(workers) as threads:
         futures = [threads.submit(work, *each) for each in lives(incidents, seed)]
-        try:
+        with suppress(KeyboardInterrupt):
             wait(futures, minutes * 60)
-        finally:
-            over.set()
+        over.set()
     print(table("Cluster", results, lambda it: f"{it.plan.kind} on {it.plan.cloud}"), end="\n\n")
     print(table("Fault", results, lambda it: it.fault), end="\n\n")
     print(table("Watcher killed", results, lambda it: it.kill or "no"))

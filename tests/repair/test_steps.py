@@ -278,6 +278,16 @@ async def test_two_watchers_that_are_killed_repair_several_nodes_once_each(seeds
 
 
 @in_virtual_time
+async def test_a_replacement_that_is_deleted_is_replaced_although_the_stack_has_forgotten_its_pass():
+    world = World(size=20)
+    history = world.history()
+    await repaired(world, history, "n1", "row-remap-failed", "host")
+    world.vms["n1"].proven, world.vms["n1"].passed_id = False, None
+    end = await world.repair(history, world.open(history, world.strike("n1", "deleted"))).run()
+    assert (end.kind, world.changes) == ("close", [REPLACE, REPLACE])
+
+
+@in_virtual_time
 async def test_a_replacement_that_had_passed_is_repaired_even_if_another_update_takes_its_pass_first():
     world = World()
     history = world.history()

@@ -45,8 +45,9 @@ def replacement_failed(case: Case) -> bool:
     reading, order = case.reading, case.journal.order
     if order and order.action == "replace" and order.node_id != reading.node_id:
         return True
-    has_passed = reading.proven or reading.has_lost_its_pass
-    if case.settings.attended or has_passed or not (reading.own_repairs and reading.is_tested_by_deploys):
+    # A VM that is stopped or deleted shows no fault of its own, and may have lost its id in the stack.
+    is_excused = reading.proven or reading.has_lost_its_pass or reading.power != "running"
+    if case.settings.attended or is_excused or not (reading.own_repairs and reading.is_tested_by_deploys):
         return False
     last = reading.own_repairs[-1]
     return last.action == "replace" and case.now - last.at < DAY
