@@ -10,18 +10,26 @@ T = TypeVar("T")
 
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
     """Cancels the tasks and waits for them to clean up, even if the caller is cancelled meanwhile."""
-    if not tasks:
-        return
-    for task in tasks:
-        if not task.cancelling():
-            task.cancel()
-    waiting = asyncio.gather(*tasks, return_exceptions=True)
+    tasks = list(tasks)
     try:
-        await asyncio.shield(waiting)
+        await _cancel_until_done(tasks)
     except asyncio.CancelledError:
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.shield(waiting)
+            await _cancel_until_done(tasks)
         raise
+
+
+async def _cancel_until_done(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """A task whose own time-out is expiring counts as cancelled, and then goes on. So it is looked at again."""
+    while pending := [task for task in tasks if not task.done()]:
+        for task in pending:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(pending, timeout=1)
+    for task in tasks:
+        # Or asyncio would log it.
+        if not task.cancelled():
+            task.exception()
 
 
 async def run_concurrently(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -1,6 +1,7 @@
 """An event loop in virtual time, with no threads."""
 
 import asyncio
+import functools
 import inspect
 import selectors
 from unittest import mock
@@ -48,3 +49,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 task.cancel()
             self.call_soon(self.stop)
             self.run_forever()
+
+
+def in_virtual_time(test):
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        with asyncio.Runner(loop_factory=lambda: VirtualLoop(0)) as runner:
+            runner.run(test(*arguments, **named))
+
+    return run

@@ -1,27 +1,17 @@
 """Repairs from start to end, against a cluster in memory."""
 
 import asyncio
-import functools
 import random
 from contextlib import suppress
 
 import pytest
 
 from gpufleet.repair.plan import plan_of
-from tests.model.loop import VirtualLoop
+from tests.model.loop import in_virtual_time
 from tests.repair.world import World
 
 HOUR, DAY = 3600, 86400
 REBOOT, REPLACE = ("reboot", "n1"), ("replace", "n1")
-
-
-def in_virtual_time(test):
-    @functools.wraps(test)
-    def run(*arguments, **named):
-        with asyncio.Runner(loop_factory=lambda: VirtualLoop(0)) as runner:
-            runner.run(test(*arguments, **named))
-
-    return run
 
 
 async def repaired(world, history, name, code, lasts="boot", job_seconds=0, **settings):

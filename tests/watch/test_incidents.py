@@ -130,6 +130,15 @@ def test_a_loss_on_every_node_does_not_become_the_norm():
     assert watched.told == [("opened", None)]
 
 
+def test_why_the_watch_cannot_reconnect_is_said_once():
+    watched = Watched()
+    for vm in watched.vms.values():
+        vm.is_up = False
+    watched.wait(30).group.connection.problem = "the quota of rules is full"
+    causes = [text for _, text in watched.wait(60).events("connection-lost")]
+    assert causes == ["no answer", "the quota of rules is full"]
+
+
 def test_a_silent_node_is_named_only_while_its_peers_answer():
     watched = Watched()
     for vm in watched.vms.values():

@@ -4,21 +4,23 @@ import asyncio
 import re
 import secrets
 import sys
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address, ip_network
 
 from gpufleet.clouds.context import Context, WarningsOnly
 from gpufleet.clouds.guard import RemovalPolicy, guarded_delete
-from gpufleet.clouds.model import CloudObject, RuleRequest, owned_name
+from gpufleet.clouds.model import CloudObject, RuleRequest, Tags, owned_name
 from gpufleet.clouds.ownership import owned
-from gpufleet.clouds.reconciler import raise_failures
+from gpufleet.clouds.reconciler import Reconciler, raise_failures
 from gpufleet.clouds.session import Session
 from gpufleet.remote.owner import own_mark
 from gpufleet.spec.provider import ProviderArgs
 from gpufleet.spec.text import DEPLOYER
 from gpufleet.state.access import SSH_PORT, Access
 from gpufleet.targets.own_address import own_address
+
+ASK_AGAIN_SECONDS = (15, 30, 60)
 
 
 def is_temporary_rule(rule: CloudObject, cluster: str, token: str) -> bool:
@@ -62,10 +64,21 @@ async def temporary_access(
 
     in_use.update(rules)
     try:
-        raise_failures(await reconciler.ensure(rules, tags=access.tags))
+        await ensure_beside_deploys(reconciler, rules, access.tags)
         yield list(rules)
     finally:
         await asyncio.shield(remove_rules())
+
+
+async def ensure_beside_deploys(
+    reconciler: Reconciler[CloudObject, RuleRequest], rules: Mapping[str, RuleRequest], tags: Tags
+) -> None:
+    """A deploy may remove a new rule before any listing has shown it. Asking again finds one that is only slow."""
+    for seconds in (*ASK_AGAIN_SECONDS, None):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                raise_failures(await reconciler.ensure(rules, tags=tags))
+                return
 
 
 async def remove_temporary_rules(context: Context, access: Access, names: Collection[str] | None) -> None:

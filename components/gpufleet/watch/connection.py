@@ -22,7 +22,7 @@ class Connection:
         self.problem: str | None = None
         """Why the target cannot be opened or listed."""
         self._cause = ""
-        self._is_mentioned = False
+        self._is_mentioned = self._is_problem_mentioned = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -46,8 +46,10 @@ class Connection:
         if is_up:
             self.down_since = now
         is_lost = not is_up and bool(self._cause) and now - self.down_since >= _MENTION_SECONDS
-        if is_lost and not self._is_mentioned:
+        # Why it cannot reconnect matters more than how the connections ended.
+        if is_lost and (not self._is_mentioned or (self.problem and not self._is_problem_mentioned)):
             self._history.add_event(self._group, None, None, "connection-lost", self._cause)
+            self._is_problem_mentioned = bool(self.problem)
         elif is_up and self._is_mentioned:
             self._history.add_event(self._group, None, None, "connected", "The nodes answer again.")
         self.is_up, self._is_mentioned = is_up, not is_up and (is_lost or self._is_mentioned)
