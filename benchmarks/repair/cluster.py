@@ -151,5 +151,7 @@ def _is_update(process: psutil.Process) -> bool:
 
 def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
+        # Once psutil has seen a process gone, it would signal whichever now has that id.
         with suppress(psutil.NoSuchProcess):
-            process.kill()
+            if process.is_running():
+                process.kill()
