@@ -1,7 +1,6 @@
 """Turns a dstack fleet file into a stack file that buys the nodes that dstack would."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import yaml
@@ -105,8 +104,8 @@ def _cluster(fleet: Fleet, written: dict[str, Any], clouds: list[str], notes: li
         **({"resources": written} if written else {}),
     }
     # Left to itself, a stack of several nodes takes a type with InfiniBand, which can be 8 times the size.
-    unpinned = partial(matching, choice.cloud, resources, infiniband=nodes > 1, location=choice.location)
-    if fleet.instance_types or unpinned()[0] != machine:
+    place = choice.location
+    if fleet.instance_types or matching(choice.cloud, resources, infiniband=nodes > 1, location=place)[0] != machine:
         cluster["machine_type"] = machine.name
     if nodes > 1 and machine.gpus and not machine.nics:
         notes.append(f"{machine.name} has no InfiniBand. `gpufleet offers --nodes {nodes}` lists the types that do.")

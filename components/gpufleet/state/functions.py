@@ -6,6 +6,8 @@ from gpufleet.state import tokens
 
 Arguments = TypeVar("Arguments")
 Result = TypeVar("Result")
+ERROR = "gpufleet_error"
+"""As an argument, it asks for an error's message under this key of the result. Pulumi would show a traceback."""
 
 
 class Function(str, Generic[Arguments, Result]):

@@ -1,8 +1,10 @@
 """GpuRuntime and NcclValidation on anyone's cluster, through the real engine, pulumi-kubernetes and Helm."""
 
+import re
+
 import pytest
 
-from tests.sandbox.kubernetes.harness import NO_GPU, Kubernetes, worker
+from tests.sandbox.kubernetes.harness import NO_GPU, Kubernetes, pod, worker
 from tests.sandbox.nodes.harness import OPEN_BOARD
 
 PROGRAM = """
@@ -91,3 +93,40 @@ def test_a_failed_helm_upgrade_leaves_no_pass_and_another_failure_does(stack, tm
         assert stack.outputs(None) == {"verdict": "inconclusive"}
         assert any(it.get("initErrors") for it in stack.resources() if it["type"].endswith(":Release"))
         assert "hunter2" not in failed.text + stack.state_file.read_text()
+
+
+WITH_A_DRIVER = """
+import os
+from pathlib import Path
+
+import pulumi
+from gpufleet import GpuRuntime, GpuRuntimeArgs
+
+settings = {"driver_version": os.environ["DRIVER"]}
+args = GpuRuntimeArgs(kubeconfig=Path(os.environ["CLUSTER"]).read_text(), runtime=settings, sharing={"time_slicing": 2})
+pulumi.export("verdict", GpuRuntime("gpus", args).proof["verdict"])
+"""
+
+
+@pytest.mark.extended
+def test_a_new_driver_is_refused_while_a_job_uses_the_gpus(stack, tmp_path):
+    with Kubernetes(tmp_path, worker(0, NO_GPU), worker(1)) as kubernetes:
+
+        def driver():
+            return kubernetes.get("/apis/nvidia.com/v1/clusterpolicies")["items"][0]["spec"]["driver"]["version"]
+
+        env = {"CLUSTER": str(kubernetes.file), "DRIVER": "580.126.20"}
+        stack.program(WITH_A_DRIVER).up(env=env).succeeds()
+        [slot] = kubernetes.offered(1)
+        kubernetes.create("/api/v1/namespaces/default/pods", pod("job", {slot: 1}, nodeName="node-1"))
+        stack.up(env=env).succeeds()
+
+        env["DRIVER"] = "580.173.02"
+        refused = stack.up(env=env).fails("node-1, whose GPUs are busy", "A new driver")
+        assert (driver(), stack.outputs(None), "Traceback" in refused.text) == (
+            "580.126.20",
+            {"verdict": "pass"},
+            False,
+        )
+        stack.up(env=env | {"GPUFLEET_FORCE": re.search(r"GPUFLEET_FORCE=(\w+)", refused.text)[1]}).succeeds()
+        assert driver() == "580.173.02"

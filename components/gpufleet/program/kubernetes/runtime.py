@@ -211,8 +211,8 @@ class GpuRuntime(pulumi.ComponentResource):
         if required and not (plan.runtime.driver_version or "driver" in surveyed):
             pulumi.log.warn(
                 f"{plan.cloud} supports only driver branch {required.partition('.')[0]} on some of these GPUs, and the "
-                f"cluster keeps the one that it has. `runtime.driver_version: {required}` changes it, and stops the "
-                "GPU pods of one node at a time.",
+                f"cluster keeps the one that it has. `runtime.driver_version: {required}` changes it, once no job "
+                "uses the GPUs.",
                 self,
             )
         return runtime_values.driver_version(plan, surveyed.get("driver"))

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gpufleet.clouds.model import Record
 from gpufleet.program.support.stack_outputs import stack_outputs
-from gpufleet.state.functions import Arguments, Function, Result
+from gpufleet.state.functions import ERROR, Arguments, Function, Result
 from gpufleet.state.gate import PROGRAM_PORT
 
 T = TypeVar("T")
@@ -67,7 +67,12 @@ def child(
 def invoke(
     function: Function[Arguments, Result], arguments: Arguments, opts: pulumi.InvokeOptions | None
 ) -> pulumi.Output[Result]:
-    return pulumi.runtime.invoke_output(function, plain(arguments), opts)
+    def checked(result: Any) -> Result:
+        if result and ERROR in result:
+            raise pulumi.RunError(result[ERROR])
+        return cast(Result, result)
+
+    return pulumi.runtime.invoke_output(function, plain(arguments) | {ERROR: True}, opts).apply(checked)
 
 
 @overload

@@ -15,8 +15,10 @@ from contextlib import suppress
 from gpufleet.clouds.context import Context
 from gpufleet.errors import GpufleetError, Unreachable
 from gpufleet.kube.api import Api, ApiError, Object, connect
+from gpufleet.kube.nodes import list_nodes
+from gpufleet.provider.kubernetes.gpus.job_guard import refuse_to_end_jobs
 from gpufleet.provider.kubernetes.kubeconfig import CONFIG_MAPS
-from gpufleet.state.base import digest
+from gpufleet.state.base import approval_code, digest
 from gpufleet.state.functions import ReleaseArguments, ReleaseResult
 
 RECORDED = "gpufleet/recorded"
@@ -32,6 +34,7 @@ class Revision:
         self._api = api
         self._path = "/api/v1/namespaces/{namespace}/secrets/{name}".format(**secret["metadata"])
         self._release = json.loads(gzip.decompress(base64.b64decode(base64.b64decode(secret["data"]["release"]))))
+        self._values: Object = self._release.get("config") or {}
         self.annotations: dict[str, str] = secret["metadata"].get("annotations", {})
         self.number = int(secret["metadata"]["labels"]["version"])
         self.status: str = self._release["info"]["status"]
@@ -44,16 +47,27 @@ class Revision:
         return finished and self.has_our_description and RECORDED not in self.annotations
 
     def is_as_wanted(self, arguments: ReleaseArguments) -> bool:
-        version = self._release.get("chart", {}).get("metadata", {}).get("version", "")
-        has_version = (arguments.get("version") or version).removeprefix("v") == version.removeprefix("v")
-        has_values = (self._release.get("config") or {}) == (arguments.get("values") or {})
-        return self.status == "deployed" and has_version and has_values
+        return self.status == "deployed" and self._has_version(arguments) and self._values == _values(arguments)
+
+    def has_another_driver(self, arguments: ReleaseArguments) -> bool:
+        """Returns whether the GPU Operator would load the driver again. A new chart's driver manager makes it, too."""
+        driver = self._values.get("driver") or {}
+        is_same = self._has_version(arguments) and driver == _values(arguments).get("driver")
+        return bool(driver.get("enabled")) and not is_same
+
+    def _has_version(self, arguments: ReleaseArguments) -> bool:
+        version: str = self._release.get("chart", {}).get("metadata", {}).get("version", "")
+        return (arguments.get("version") or version).removeprefix("v") == version.removeprefix("v")
 
     async def edit(self, status: str, annotations: dict[str, str | None]) -> None:
         self._release["info"]["status"] = status
         packed = base64.b64encode(base64.b64encode(gzip.compress(json.dumps(self._release).encode()))).decode()
         metadata = {"labels": {"status": status}, "annotations": annotations}
         await self._api.patch(self._path, {"metadata": metadata, "data": {"release": packed}})
+
+
+def _values(arguments: ReleaseArguments) -> Object:
+    return arguments.get("values") or {}
 
 
 async def list_revisions(api: Api, arguments: ReleaseArguments) -> list[Revision]:
@@ -85,6 +99,11 @@ async def _prepare(context: Context, api: Api, arguments: ReleaseArguments) -> N
             f"the Helm release {release} is {latest.status}, and this stack has no record of it, so it is left alone. "
             "If nobody needs it, run `helm uninstall`, and then `pulumi up` again."
         )
+    running = [each for each in revisions if each.status == "deployed" or WAS_DEPLOYED in each.annotations]
+    if running and running[-1].has_another_driver(arguments):
+        driver = json.dumps(_values(arguments).get("driver"), sort_keys=True)
+        code = approval_code("driver", release, arguments.get("version"), driver)
+        await refuse_to_end_jobs(api, await list_nodes(api), "A new driver, or chart of the GPU Operator,", code)
     if not (latest and latest.is_as_wanted(arguments)):
         # A chart can change every node's driver, and if Helm then fails, no verdict follows.
         await context.session.withdraw_passes()

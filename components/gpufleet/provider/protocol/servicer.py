@@ -29,6 +29,7 @@ from gpufleet.provider.removal_guard import PendingRemoval, refuse_if_busy
 from gpufleet.spec.problems import parse
 from gpufleet.spec.provider import ProviderArgs
 from gpufleet.state import tokens
+from gpufleet.state.functions import ERROR
 from gpufleet.state.gate import PROGRAM_PORT
 from gpufleet.state.sources import refuse_late_edits
 
@@ -148,7 +149,14 @@ class Servicer(provider_pb2_grpc.ResourceProviderServicer):
 
     @_rpc
     async def Invoke(self, request: provider_pb2.InvokeRequest) -> provider_pb2.InvokeResponse:
-        result = await registry.function(request.tok)(self._context(""), wire.decode(request.args).known)
+        arguments = wire.decode(request.args).known
+        returns_error = arguments.pop(ERROR, False)
+        try:
+            result = await registry.function(request.tok)(self._context(""), arguments)
+        except GpufleetError as error:
+            if not returns_error:
+                raise
+            result = {ERROR: _reason(error)}
         reply = provider_pb2.InvokeResponse()
         getattr(reply, "return").update(result)
         return reply

@@ -3,20 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpufleet.clouds.guard import RemovalPolicy, check_removal
-from gpufleet.clouds.model import CloudObject
 from gpufleet.concurrency import run_concurrently
 from gpufleet.errors import GpufleetError, Unreachable
 from gpufleet.findings.model import Finding
 from gpufleet.findings.unfinished import update_failed
 from gpufleet.kube.api import Api, connect, server_of
-from gpufleet.kube.drain import evictable_pods, is_gpu_job
-from gpufleet.kube.nodes import KubeNode, list_nodes, patch_node, read_nodes
+from gpufleet.kube.nodes import list_nodes, patch_node, read_nodes
 from gpufleet.provider.kubernetes.gpus import conflicts
+from gpufleet.provider.kubernetes.gpus.job_guard import refuse_to_end_jobs
 from gpufleet.provider.kubernetes.gpus.verify import group_result, verify_gpus, with_lost_gpus
 from gpufleet.provider.kubernetes.repair.trials import Trials, mark_verified, trials_among
 from gpufleet.provider.protocol.resource import Changes, Resource
-from gpufleet.provider.removal_guard import FORCE, is_forced
 from gpufleet.spec.gpu_plan import NAMESPACE, required_driver
 from gpufleet.spec.sharing import MIG_LABEL
 from gpufleet.spec.traits import kubernetes_traits
@@ -120,7 +117,8 @@ class Labels(Resource[LabelsInputs, LabelsState]):
                     given[node.name] = ours
             # A delete has no expectations, and takes the labels off whatever runs.
             if new.expectations and (split := [node for node in nodes if MIG_LABEL in patches.get(node.name, ())]):
-                await _refuse_to_split_busy(api, split, [e.sharing.mig for e in new.expectations])
+                code = approval_code("split", sorted(n.name for n in split), [e.sharing.mig for e in new.expectations])
+                await refuse_to_end_jobs(api, split, "A new MIG profile", code)
             await run_concurrently(patch_node(api, name, labels=changes) for name, changes in patches.items())
 
     async def delete(self, old: LabelsState) -> None:
@@ -180,20 +178,6 @@ class Proof(Resource[ProofInputs, ProofState]):
             if isinstance(error, Unreachable):
                 return _inconclusive(new, [Finding.of("unreachable", str(error), variant="kubernetes-api")])
             return _inconclusive(new, [Finding.of("refused", str(error))])
-
-
-async def _refuse_to_split_busy(api: Api, nodes: Sequence[KubeNode], profiles: Sequence[object]) -> None:
-    """NVIDIA's MIG manager stops every GPU pod of a node whose profile changes."""
-    vms = [CloudObject(id=node.name, name=node.name) for node in nodes]
-    code = approval_code("split", sorted(vm.name for vm in vms), profiles)
-
-    async def busy(names: Sequence[str]) -> list[str]:
-        pods = await evictable_pods(api, names)
-        return [pod["spec"]["nodeName"] for pod in pods if is_gpu_job(pod, with_services=False)]
-
-    remedy = f"A new MIG profile would end their jobs. Run `pulumi up` later, or end them with {FORCE}={code}."
-    policy = RemovalPolicy(token="", ids=[vm.id for vm in vms], busy=None if is_forced(code) else busy, remedy=remedy)
-    await check_removal(vms, policy, destroys=False)
 
 
 def _cloud_plugin_label(cloud: str) -> str | None:
