@@ -60,6 +60,7 @@ class Sandbox:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self._process.stdout
         if not (line := self._process.stdout.readline()):
+            self.stop()
             raise SandboxError("the sandbox did not start: its standard error says why")
         self._environment = json.loads(line)
 

@@ -15,16 +15,16 @@ def place(store: Store, vm: Record, is_avoided: Callable[[str], bool] = lambda _
 
     No vendor promises another. Only a host that was reported, or that `is_avoided`, is passed over.
     """
-    family = _record(store, f"hosts of {vm.cloud} {vm.name.rpartition('-')[0] or vm.name}")
-    tenants, living = family.data, store.table(vm.cloud, "vm")
+    pool = _record(store, f"hosts of {vm.cloud} {vm.name.rpartition('-')[0] or vm.name}")
+    vm_by_host, existing = pool.data, store.table(vm.cloud, "vm")
     own = [host_of(vm)] if "host" in vm.data else []
-    free = [host for host in reversed(tenants) if tenants[host] not in living]
+    free = [host for host in reversed(vm_by_host) if vm_by_host[host] not in existing]
     reported = _record(store, "reported hosts").data
     usable = (host for host in (*own, *free) if host not in reported and not is_avoided(host))
     vm.data["host"] = host = next(usable, None) or f"host-{uuid4().hex[:8]}"
-    tenants.pop(host, None)
-    tenants[host] = vm.id
-    store.put(family)
+    vm_by_host.pop(host, None)
+    vm_by_host[host] = vm.id
+    store.put(pool)
     store.put(vm)
 
 

@@ -143,7 +143,7 @@ class NodeGroupController(ABC):
                     await self._remove(group, vm_id)
                     await self._fill(group, wanted)
             except OperationError as error:
-                group.data["error"] = {"code": error.code, "message": error.message, "time": time.time()}
+                group.data["error"] = {"code": error.code, "message": error.message}
             self._last_attempt[group.id] = time.monotonic()
             self.update_status(group)
             self.context.store.put(group)

@@ -59,7 +59,8 @@ def _hardware(fabric: Fabric, node: str, gpu: int, test: str, *, in_use: bool) -
     host = fabric.host(node)
 
     def has(*kinds: str) -> bool:
-        return any(fault.index % len(host.gpus) == gpu for fault in fabric.faults(node, *kinds))
+        slots = fabric.nodes[node].board.gpus
+        return any(fault.index % slots == host.gpus[gpu].slot for fault in fabric.faults(node, *kinds))
 
     # DCGM skips what its table of models does not allow. The cards without NVLink stand for those.
     if test == "memory" and not host.model.nvlinks:

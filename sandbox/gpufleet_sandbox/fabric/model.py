@@ -10,7 +10,7 @@ from dataclasses import replace
 from gpufleet_sandbox.fabric.host import Host, Node, Port, describe_host
 from gpufleet_sandbox.fabric.losses import draw_loss
 from gpufleet_sandbox.fabric.routing import WITHOUT_GPUDIRECT, routes
-from gpufleet_sandbox.fabric.runs import Failure, Member, Rank, Row, Run, Settings, Test
+from gpufleet_sandbox.fabric.runs import SPLIT_BY_RANK, Failure, Member, Rank, Row, Run, Settings, Test
 from gpufleet_sandbox.fabric.speeds import Curve, Endpoint, Paths, curve, rack_curve
 from gpufleet_sandbox.fabric.uplinks import Traffic
 from gpufleet_sandbox.fabric.wiring import Wiring, payload_speed
@@ -339,5 +339,5 @@ def _groups(split: bool | str, ranks: int, per_node: int) -> tuple[tuple[int, ..
 
 def _rounded(test: Test, size: int, ranks: int) -> int:
     """Round a message size down as nccl-tests does: to 16 bytes per rank where each rank gets a share."""
-    shared = test.collective in ("all_gather", "reduce_scatter", "alltoall")
+    shared = test.collective in SPLIT_BY_RANK
     return size - size % (16 * ranks if shared else test.element_bytes)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from gpufleet_sandbox.fabric.log import FAILS_BEFORE_DEVICE_LIST, error_lines, nccl_lines, pid_of
-from gpufleet_sandbox.fabric.runs import Row, Run
+from gpufleet_sandbox.fabric.runs import SPLIT_BY_RANK, Row, Run
 
 MARK = "# simulated by gpufleet-sandbox"
 _HEADINGS = """\
@@ -73,7 +73,7 @@ def _devices(run: Run, gpus_per_process: int) -> Iterator[str]:
 
 def _row(run: Run, out_of_place: Row, in_place: Row) -> str:
     test = run.test
-    shared = test.collective in ("all_gather", "reduce_scatter", "alltoall")
+    shared = test.collective in SPLIT_BY_RANK
     count = out_of_place.size // test.element_bytes // (len(run.groups[0]) if shared else 1)
     operation = "none" if test.collective in ("all_gather", "alltoall", "broadcast") else test.operation
     root = 0 if test.collective in ("broadcast", "reduce") else -1

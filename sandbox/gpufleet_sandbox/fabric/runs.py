@@ -10,6 +10,8 @@ from gpufleet_sandbox.fabric.host import Gpu, Host, Node, Port
 from gpufleet_sandbox.fabric.routing import Distance, Route
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv", "broadcast", "reduce")
+SPLIT_BY_RANK = ("all_gather", "reduce_scatter", "alltoall")
+"""Their buffer has a part for each rank."""
 Cause = Literal[
     "unreachable", "too-few-gpus", "duplicate-gpu", "fabric-manager", "no-interface", "no-network", "memlock",
     "out-of-memory", "no-answer", "mixed-link-layers", "small-shm", "hung", "gpu-unavailable", "no-imex", "no-gid",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from gpufleet_sandbox.boards.gpus import GpuModel
-from gpufleet_sandbox.fabric.runs import Test
+from gpufleet_sandbox.fabric.runs import SPLIT_BY_RANK, Test
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Curve:
 def bus_factor(collective: str, ranks: int) -> float:
     if collective == "all_reduce":
         return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if collective in ("all_gather", "reduce_scatter", "alltoall") else 1.0
+    return (ranks - 1) / ranks if collective in SPLIT_BY_RANK else 1.0
 
 
 def curve(test: Test, ends: Sequence[Endpoint], paths: Paths) -> Curve:

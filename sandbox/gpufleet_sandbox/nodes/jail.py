@@ -152,11 +152,11 @@ class Jail:
 
     async def _release(self) -> None:
         if init := self._init:
+            self._init = None
             assert init.stdin
             # The kernel kills everything in the namespace when its pid 1 ends.
             init.stdin.close()
             await asyncio.gather(init.communicate(), *(command.wait() for command in self._commands))
-            self._init = None
 
     async def _create_namespaces(self) -> None:
         if self._init:

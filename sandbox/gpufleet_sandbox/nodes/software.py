@@ -17,7 +17,7 @@ class Image:
     memlock: str = "unlimited"
     """`ulimit -l` for a login, unless /etc/security overrides it."""
     driver: bool = True
-    """NVIDIA's driver, with nvidia-smi."""
+    """The GPU driver, with nvidia-smi or amd-smi."""
     docker: bool = True
     toolkit: bool = True
     """NVIDIA's container toolkit, without which Docker has no `--gpus`."""

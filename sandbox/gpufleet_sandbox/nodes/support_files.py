@@ -20,6 +20,8 @@ _OPTIONAL_PROGRAMS = (
     "nvidia-bug-report.sh",
     "mount.nfs",
     "apt-get",
+    "fio",
+    "dcgmi",
 )
 """Hidden from nodes even if this machine has them, because a node's image may lack them."""
 

@@ -40,7 +40,8 @@ def write_gids(folder: Path, guids: Sequence[str]) -> None:
 def update(folder: Path, previous: Tree, tree: Tree) -> None:
     for name in previous.gids.keys() - tree.gids.keys():
         (folder / name).unlink()
-        (folder / name).parent.rmdir()
+        with suppress(OSError):
+            (folder / name).parent.rmdir()
     for name, _ in (previous.links.items() - tree.links.items()) | (previous.files.items() - tree.files.items()):
         if name not in tree.files:
             (folder / name).unlink()

@@ -8,6 +8,7 @@ from dataclasses import replace
 import asyncssh
 import pytest
 
+from gpufleet_sandbox.boards.profiles import PROFILES
 from gpufleet_sandbox.errors import SandboxError
 from gpufleet_sandbox.fabric.host import Node, describe_host
 from gpufleet_sandbox.faults import parse_fault
@@ -58,6 +59,15 @@ def test_a_command_that_is_running_sees_faults_come_and_go_and_its_twin_does_not
         assert cluster.wait(process.stdout.readline()) == "4: ACTIVE 8\n"
         cluster.wait(cluster.machines.reboot("id-0"))
         cluster.wait(connection.wait_closed())
+
+
+def test_a_roce_port_goes_and_comes_back(tmp_path):
+    with Cluster(tmp_path, machine(0, board=PROFILES["h100-roce"])) as cluster:
+        before = cluster.out("find /sys/class/infiniband/*/ports/1/gids | sort")
+        add(cluster, "missing-port:train-0,nic=0")
+        assert cluster.out("find /sys/class/infiniband/*/ports/1/gids | sort") != before
+        cluster.wait(cluster.machines.faults.clear(lambda fault: True))
+        assert cluster.out("find /sys/class/infiniband/*/ports/1/gids | sort") == before
 
 
 def test_a_reboot_from_inside_is_a_new_boot_and_is_recorded(tmp_path):

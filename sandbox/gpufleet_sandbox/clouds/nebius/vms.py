@@ -104,9 +104,11 @@ class Vms(Resources):
 
     async def finish_create(self, record_id: str) -> None:
         vm = self.state.find("vm", record_id)
+        before = vm.data["uses"]
         try:
             reservation = self._place(vm)
         except ApiError:
+            self.state.use(vm, before)
             self._finish_transition(vm, "STOPPED")
             raise
         if "public_ip_address" in interface(vm):

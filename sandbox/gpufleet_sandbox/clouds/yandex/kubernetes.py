@@ -1,7 +1,6 @@
 """Managed Kubernetes clusters."""
 
 import secrets
-from collections.abc import Iterable
 from ipaddress import IPv4Network
 
 from grpc import StatusCode
@@ -203,9 +202,6 @@ class Clusters(Resource):
             for block in ranges
         ]
         return self.add(body, charges, folder=account.folder, public=public, reserved=reserved)
-
-    def users(self, record: Record) -> Iterable[Json]:
-        return []
 
     def seconds_to_create(self) -> float:
         return self.state.context.boot_seconds

@@ -89,8 +89,7 @@ def _cuda_error(host: Host, gpu: int) -> str | None:
 
 def _error(run: Run, failure: Failure, rank: Rank) -> str:
     if failure.cause not in NCCL_RESULTS:
-        host = rank.member.host
-        return _cuda_error(host, rank.device) or out_of_memory(host, rank.device, max(run.test.sizes))
+        return out_of_memory(rank.member.host, rank.device, max(run.test.sizes))
     result = NCCL_RESULTS[failure.cause]
     return (
         "torch.distributed.DistBackendError: NCCL error in: /pytorch/torch/csrc/distributed/c10d/NCCLUtils.cpp:93, "

@@ -55,7 +55,7 @@ async def helper_program(call: Call) -> None:
 
 
 def _reaches_repositories(call: Call) -> bool:
-    return is_online(call.guest.machine) and not any(fault.name == "no-packages" for fault in call.guest.faults)
+    return is_online(call.guest.machine) and not call.guest.has_fault("no-packages")
 
 
 def _take_lock(call: Call, lock: str, holder: str) -> None:

@@ -1,4 +1,4 @@
-"""blkid, mkfs.ext4, mount, umount, mountpoint and findmnt."""
+"""blkid, resize2fs, mkfs.ext4, mount, umount, mountpoint and findmnt."""
 
 import os
 import zlib

@@ -51,7 +51,7 @@ async def docker(call: Call) -> int | None:
 
 async def _info(call: Call, args: list[str]) -> None:
     call.options("", args=args, status=USAGE)
-    driver = "vfs" if any(fault.name == "docker-vfs" for fault in call.guest.faults) else "overlay2"
+    driver = "vfs" if call.guest.has_fault("docker-vfs") else "overlay2"
     await call.print("Server:", " Server Version: 28.3.3", f" Storage Driver: {driver}")
     call.files.mkdir(_DATA_ROOT)
     await call.print(" Runtimes: io.containerd.runc.v2 runc", f" Docker Root Dir: {_DATA_ROOT}")
@@ -132,9 +132,9 @@ async def _run(call: Call, args: list[str]) -> int:
 
 
 def _find(call: Call, name: str) -> Container:
-    for container in call.guest.containers:
-        if container.name == name or container.id.startswith(name):
-            return container
+    named = [it for it in call.guest.containers if it.name == name]
+    if found := named or [it for it in call.guest.containers if name and it.id.startswith(name)]:
+        return found[0]
     raise ProgramError(f"{DAEMON} No such container: {name}")
 
 

@@ -63,6 +63,7 @@ def read_container_spec(call: Call, options: Options, image: str) -> ContainerSp
         host_network=options.last("--network", "--net") == "host",
         large_shm=options.has("--shm-size") or any(bind.target == "/dev/shm" for bind in binds),
         memlock="unlimited" if unlimited else "8192",
+        capabilities=frozenset(capabilities | ({"SYSLOG"} if options.has("--privileged") else set())),
         remove=options.has("--rm"),
         init=options.has("--init"),
         workdir=options.last("-w", "--workdir") or "/",

@@ -73,10 +73,10 @@ async def orted(call: Call) -> None:
             job.lost.set_result(number)
 
 
-def connects(source: Call, target: Call) -> bool:
+def connects(source: Call, target: Call, port: int = _CALLBACK_PORT) -> bool:
     """Check whether one process can open a TCP connection to the other."""
     behind_bridge = target.container is not None and not target.container.spec.host_network
-    return source.jail is target.jail or (not behind_bridge and source.guest.reaches(target.guest, _CALLBACK_PORT))
+    return source.jail is target.jail or (not behind_bridge and source.guest.reaches(target.guest, port))
 
 
 def _check_interfaces(call: Call, args: MpirunArgs, *, across_nodes: bool) -> None:

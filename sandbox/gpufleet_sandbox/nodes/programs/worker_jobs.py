@@ -10,6 +10,7 @@ from gpufleet_sandbox.fabric.worker.job import Measured, WorkerJob
 from gpufleet_sandbox.fabric.worker.run import JOINED, NodeOutput, render, run_measurement
 from gpufleet_sandbox.nodes.calls import Call
 from gpufleet_sandbox.nodes.programs import nccl
+from gpufleet_sandbox.nodes.programs.mpirun import connects
 
 _NO_DRIVER = (
     "RuntimeError: Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and installed a "
@@ -44,8 +45,7 @@ class Store:
             is_right = address == self._address and call.guest is own.guest
         else:
             is_right = call.resolve(address) is own.guest
-        behind_bridge = own.container is not None and not own.container.spec.host_network
-        return is_right and (call.jail is own.jail or (not behind_bridge and call.guest.reaches(own.guest, port)))
+        return is_right and connects(call, own, port)
 
     def join(self, part: Part) -> None:
         """Run the job if this is its last node. One with a rank missing or given twice, or a used id, never runs."""
