@@ -1,1 +1,1 @@
-"""Measurements of the product, each with a page under docs/."""
+"""Measurements of the product. docs/benchmarks.md describes them."""

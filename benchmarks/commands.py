@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -13,7 +14,7 @@ from typing import Annotated
 import psutil
 import typer
 
-from benchmarks.project import Project, cluster
+from benchmarks.project import Project, compile_sources, spec_of
 from benchmarks.read_log import PLAIN_RUN
 from gpufleet_sandbox.testing import Sandbox
 
@@ -21,6 +22,7 @@ REPEATS = 3
 QUICK_SECONDS = 5
 """A command that takes longer is run once."""
 LARGEST_GROUP = 100
+"""On Nebius."""
 UP = "pulumi up --yes --skip-preview"
 FLEET = "type: fleet\nname: train\nnodes: 2\nresources: {gpu: 'H100:8'}\n"
 
@@ -111,20 +113,16 @@ def stack_commands(project: Project, kind: str, nodes: int) -> None:
         show(f"{kind}: {command}", nodes, median(project, command, [status]), "pulumi stack export", floor)
 
 
-def spec_of(kind: str, nodes: int) -> dict[str, object]:
-    if kind == "vm":
-        return cluster(nodes=nodes)
-    groups = {"h100": {"nodes": nodes, "resources": {"gpu": "H100:8"}}}
-    return {"kind": kind, "cloud": "nebius", "allow_from": ["127.0.0.1"], "node_groups": groups}
-
-
 def life(folder: Path, kind: str, nodes: int, boot: float) -> None:
     with Sandbox(folder / "sandbox") as sandbox:
         sandbox.restart(boot=boot)
-        project = Project(sandbox, folder / "ours", list_packages=True).configure(train=spec_of(kind, nodes))
+        spec = spec_of(kind, "crusoe" if kind == "vm" else "nebius", nodes)
+        project = Project(sandbox, folder / "ours", list_packages=True).configure(train=spec)
         empty = Project(sandbox, folder / "empty", "sandbox-empty", list_packages=True).program("import pulumi")
         once(empty, UP)
-        show(f"{kind}: from nothing to a proven cluster", nodes, once(project, UP), "One boot", boot)
+        # A node group cannot be made before its control plane runs.
+        floor = ("One boot", boot) if kind == "vm" else ("Two boots", 2 * boot)
+        show(f"{kind}: from nothing to a proven cluster", nodes, once(project, UP), *floor)
         engine_commands(project, empty, kind, nodes)
         stack_commands(project, kind, nodes)
         destroy = "pulumi destroy --yes --skip-preview"
@@ -136,16 +134,18 @@ def main(
     kind: Annotated[list[str] | None, typer.Option(help="vm, kubernetes or slurm. The default is all.")] = None,
     boot: float = 20,
 ) -> None:
+    compile_sources()
     print("| What | Nodes | Seconds | The sandbox's CPU seconds | Floor | Its seconds | Ratio |\n" + "|---" * 7 + "|")
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         with Sandbox(folder / "sandbox") as sandbox:
             sandbox.restart()
             without_a_cluster(Project(sandbox, folder / "project"))
-        for each in kind or ["vm", "kubernetes", "slurm"]:
-            for size in nodes or [2, 64, 1024]:
-                if each == "vm" or size <= LARGEST_GROUP:
-                    life(folder / f"{each}-{size}", each, size, boot)
+        for size, each in product(nodes or [2, 64, 1024], kind or ["vm", "kubernetes", "slurm"]):
+            if each == "vm" or size <= LARGEST_GROUP:
+                life(folder / f"{each}-{size}", each, size, boot)
+            else:
+                print(f"{each}: {size} nodes are skipped, since a group has at most {LARGEST_GROUP}", file=sys.stderr)
 
 
 if __name__ == "__main__":

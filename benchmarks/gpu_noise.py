@@ -5,33 +5,29 @@ import asyncio
 import random
 from collections import Counter
 
+from benchmarks.isolation.cases import BOARD
 from benchmarks.isolation.launcher import ModelLauncher
+from benchmarks.isolation.ours import HARDWARE
 from gpufleet.health.checks.gpu_speed import CHECKS
 from gpufleet.health.runner import validate
-from gpufleet.spec.hardware import Hardware
 from gpufleet.spec.validation import ValidatorSettings
 from gpufleet_sandbox.fabric import Fabric, Node
 from gpufleet_sandbox.faults import parse_fault
-from gpufleet_sandbox.nodes.machine import Board
 
 CLUSTERS = {4: 300, 16: 30, 64: 6, 256: 1, 1024: 1}
 """How many of each size, at each spread, without a fault and again with one."""
 SPREADS = (0.3, 3, 5)
-_BOARD = Board("H100", 8, 8, 400)
-_HARDWARE = Hardware(gpu="H100", gpus_per_node=8, nics_per_node=8, nic_gbps=400)
 
 
 def score(size: int, spread: float, seed: str, is_faulty: bool) -> tuple[dict[str, int], float]:
     """Returns what came of one cluster, and the seconds that its GPUs' tests took."""
     rng, names = random.Random(seed), [f"n{number}" for number in range(size)]
-    node, gpu = rng.choice(names), rng.randrange(_BOARD.gpus)
+    node, gpu = rng.choice(names), rng.randrange(BOARD.gpus)
     faults = [f"noise,spread={spread}", *([f"slow-gpu:{node},gpu={gpu},loss=15"] if is_faulty else [])]
     # The id decides each GPU's own speed.
-    fabric = Fabric(
-        [Node(name, _BOARD, id=seed) for name in names], list(map(parse_fault, faults)), rng.getrandbits(32)
-    )
+    fabric = Fabric([Node(name, BOARD, id=seed) for name in names], list(map(parse_fault, faults)), rng.getrandbits(32))
     launcher = ModelLauncher(fabric, names, toolset="pytorch")
-    run = validate(launcher, _HARDWARE, ValidatorSettings(), progress=lambda _: None, clock=launcher, checks=CHECKS)
+    run = validate(launcher, HARDWARE, ValidatorSettings(), progress=lambda _: None, clock=launcher, checks=CHECKS)
     validation = asyncio.run(run).validation
     named = [(found.node, found.message.split(" (")[0]) for found in validation.findings if found.severity != "warning"]
     counts = {

@@ -1,6 +1,8 @@
 """A Pulumi project in a folder of its own, run by the real engine against a sandbox."""
 
+import compileall
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -25,6 +27,23 @@ def cluster(**fields: object) -> dict[str, object]:
     cloud = fields.get("cloud", "crusoe")
     gpu = GPUS[str(cloud["name"] if isinstance(cloud, dict) else cloud)]
     return {"cloud": cloud, "nodes": 2, "resources": {"gpu": gpu}, "allow_from": ["deployer"]} | fields
+
+
+def spec_of(kind: str, cloud: str, nodes: int, spares: int = 0) -> dict[str, Any]:
+    if kind == "vm":
+        return cluster(cloud=cloud, nodes=nodes) | ({"spares": spares} if spares else {})
+    spec: dict[str, Any] = {"kind": kind, "cloud": cloud, "system": {"nodes": 1, "cpus": 8}}
+    spec["allow_from"] = ["0.0.0.0/0" if cloud == "crusoe" else "127.0.0.1"]
+    spec["node_groups"] = {"gpu": {"nodes": nodes, "resources": {"gpu": GPUS[cloud]}}}
+    # Every sandbox on this machine has the same addresses.
+    slurm = {"jail": {"keep": False}, "login_port": random.SystemRandom().randrange(30100, 32700)}
+    return spec | slurm if kind == "slurm" else spec
+
+
+def compile_sources() -> None:
+    """Or, where Python may write no bytecode, each short process would compile them again."""
+    for package in ("components", "sandbox"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 class Project:

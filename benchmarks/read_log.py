@@ -3,6 +3,7 @@
 Run as `python benchmarks/read_log.py`. It exits 1 if the 100 MB debug log misses its target or is misread.
 """
 
+import argparse
 import json
 import os
 import random
@@ -93,6 +94,7 @@ def measure(log: Path) -> tuple[float, float, str]:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     missed = False
     print("| Input | 10 MB | 100 MB | Ratio | Peak memory |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,5 @@
 """Times a dead node's way to a proven hostfile, with a spare and without: python -m benchmarks.repair_time"""
 
-import compileall
 import statistics
 import time
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.project import ROOT, Project
-from benchmarks.repair.cluster import Deployed, Watcher, spec_of, wait_until
+from benchmarks.project import Project, compile_sources, spec_of
+from benchmarks.repair.cluster import Deployed, Watcher, wait_until
 from gpufleet_sandbox.testing import Sandbox
 
 CASES = (
@@ -73,8 +72,7 @@ def main(
     boot: Annotated[float, typer.Option(min=0, help="Seconds that a VM takes to boot.")] = 20,
     runs: Annotated[int, typer.Option(min=1)] = 1,
 ) -> None:
-    for package in ("components", "sandbox"):
-        compileall.compile_dir(ROOT / package, quiet=1)
+    compile_sources()
     print("| Case | To a proven hostfile | Boots | Against the target |\n|---|---|---|---|")
     for label, spares, fault in CASES:
         timings = [measure(cloud, nodes, spares, fault, boot) for _ in range(runs)]

@@ -42,10 +42,9 @@ def measure(folder: Path, cloud: str, nodes: int) -> list[str]:
     with Sandbox(folder / "sandbox") as sandbox:
         project = Project(sandbox, folder / "project")
         project.configure(train=cluster(cloud=cloud, nodes=nodes, validation=False))
-        if len(project.vms()) != nodes:
-            engine = project.start("up", "--yes", "--skip-preview")
-            if (output := engine.communicate()[0]) and engine.returncode:
-                raise SystemExit(output[-3000:])
+        engine = project.start("up", "--yes", "--skip-preview")
+        if (output := engine.communicate()[0]) and engine.returncode:
+            raise SystemExit(output[-3000:])
         history = folder / "history.sqlite"
         history.unlink(missing_ok=True)
         bad = fill_history(history, project.ids())

@@ -1,6 +1,5 @@
 """python -m benchmarks.campaign --cases 300 --minutes 25"""
 
-import compileall
 import itertools
 import os
 import signal
@@ -16,7 +15,7 @@ import typer
 
 from benchmarks.campaign import plan, report
 from benchmarks.campaign.life import Case, Life
-from benchmarks.project import ROOT
+from benchmarks.project import compile_sources
 
 
 class Campaign:
@@ -68,8 +67,7 @@ def main(
 ) -> None:
     started = time.monotonic()
     # Every run would otherwise compile these again, where Python is told to write no bytecode.
-    for package in ("components", "sandbox"):
-        compileall.compile_dir(ROOT / package, quiet=1)
+    compile_sources()
     os.environ.setdefault("GOGC", "400")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

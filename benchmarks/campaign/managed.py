@@ -1,12 +1,11 @@
 """What happens to a Kubernetes or Slurm cluster."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
 from benchmarks.campaign import vms
 from benchmarks.campaign.life import INTERRUPTIONS, Life
-from benchmarks.project import GPUS
+from benchmarks.project import GPUS, spec_of
 
 VERSIONS = {"nebius": ("1.34", "1.35"), "yandex": ("1.33", "1.34")}
 """Crusoe's control planes are upgraded by its support."""
@@ -17,20 +16,11 @@ def groups(life: Life, nodes: int) -> dict[str, Any]:
 
 
 def create(life: Life) -> None:
-    allowed = "0.0.0.0/0" if life.cloud == "crusoe" else "127.0.0.1"
-    life.spec = {"kind": life.kind, "cloud": life.cloud, "allow_from": [allowed], "system": {"nodes": 1, "cpus": 8}}
-    life.spec |= groups(life, 2)
+    life.spec = spec_of(life.kind, life.cloud, 2)
     if life.cloud in VERSIONS:
         life.spec["version"] = VERSIONS[life.cloud][0]
-    if life.kind == "slurm":
-        life.spec |= {"jail": {"keep": False}, "login_port": _own_port()}
     if not life.run("create", life.rng.choice(INTERRUPTIONS)).succeeded:
         life.run("retry", expect="success")
-
-
-def _own_port() -> int:
-    """Every sandbox on this machine has the same addresses."""
-    return random.SystemRandom().randrange(30100, 32700)
 
 
 def grow_and_shrink(life: Life) -> None:

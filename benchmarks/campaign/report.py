@@ -1,13 +1,13 @@
 """Prints each case as it ends, and the summary tables."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import yaml
 
 from benchmarks.campaign.life import Case
+from gpufleet.wording import grouped
 
 
 def line(case: Case) -> str:
@@ -29,11 +29,8 @@ def keep_failure(folder: Path, life: Sequence[Case]) -> None:
 
 
 def table(heading: str, cases: Sequence[Case], key: Callable[[Case], str]) -> str:
-    groups = defaultdict(list)
-    for case in cases:
-        groups[key(case)].append(case)
     rows = [f"| {heading} | Cases | The run failed or was cut short | Every promise held |", "|---|---|---|---|"]
-    for name, group in (*sorted(groups.items()), ("All", list(cases))):
+    for name, group in (*sorted(grouped(cases, key).items()), ("All", list(cases))):
         disturbed, held = sum(not case.run.succeeded for case in group), sum(not case.problems for case in group)
         rows.append(f"| {name} | {len(group)} | {disturbed} | {held} |")
     return "\n".join(rows)

@@ -1,1 +1,1 @@
-"""Our search beside five other methods, on the same simulated clusters."""
+"""Our search beside six other methods, on the same simulated clusters."""

@@ -50,5 +50,3 @@ class Result:
     seconds: tuple[float, ...]
     """Until the last culprit was named, or else until the end."""
     rounds: int
-    total_seconds: tuple[float, ...]
-    total_rounds: int

@@ -33,8 +33,6 @@ def gpufleet(cluster: Cluster) -> Result:
         worst.answer,
         tuple(result.seconds[at] for at, result in enumerate(results)),
         worst.rounds,
-        tuple(result.total_seconds[at] for at, result in enumerate(results)),
-        worst.total_rounds,
     )
 
 
@@ -66,4 +64,4 @@ def _run(cluster: Cluster, launch_seconds: float) -> tuple[Result, bool]:
     else:
         rounds = max((found.round for found in culprits), default=0)
         seconds = launcher.after_rounds[rounds - 1] if rounds else launcher.after_host_checks[0]
-    return Result(answer_of(outcome), seconds, rounds, clock.seconds, clock.rounds), launcher.timed_out
+    return Result(answer_of(outcome), seconds, rounds), launcher.timed_out

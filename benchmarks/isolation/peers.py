@@ -183,4 +183,4 @@ def _compute_speed(fabric: Fabric, node: str) -> float:
 
 
 def result_of(answer: Answer, clock: Clock) -> Result:
-    return Result(answer, clock.seconds, clock.rounds, clock.seconds, clock.rounds)
+    return Result(answer, clock.seconds, clock.rounds)

@@ -1,22 +1,19 @@
 """The scores as Markdown. A cell is one size, fault and count of bad nodes, over its seeds."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
-from typing import TypeVar
 
 from benchmarks.isolation.cases import OF_THE_FABRIC, ONLY_SLOW, TIMED, Case
 from benchmarks.isolation.clock import LAUNCH_SECONDS
 from benchmarks.isolation.scores import ACROSS_NODES, ENGINE, METHODS, OURS, WITHOUT_WORKER, Score
+from gpufleet.wording import grouped
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 _LAUNCHES = [f"launch {launch} s" for launch in LAUNCH_SECONDS]
 
 
 @dataclass(frozen=True)
-class Duel:
+class Comparison:
     """Our mean time over a peer's, in one cell, on the clusters where both were exact."""
 
     cell: Case
@@ -26,8 +23,8 @@ class Duel:
 
 def all_tables(scores: Sequence[Score]) -> str:
     steady = [found for found in scores if found.case.fault not in (None, "flaky-node")]
-    duels = list(_duels(scores))
-    target = [d for d in duels if d.cell.size >= 64 and d.cell.fault in ONLY_SLOW and d.peer in ACROSS_NODES]
+    comparisons = list(_comparisons(scores))
+    target = [c for c in comparisons if c.cell.size >= 64 and c.cell.fault in ONLY_SLOW and c.peer in ACROSS_NODES]
     sections = {
         "Seconds to name one NIC that lost 30%, at launches of 2 / 10 / 30 s": _against_engine(scores),
         "Seconds for the whole validation of a healthy cluster": _seconds(scores, None),
@@ -39,16 +36,9 @@ def all_tables(scores: Sequence[Score]) -> str:
         "Our time as a share of each peer's, for slow nodes, from 64 nodes": _shares(target),
         "Our rounds": _rounds(scores),
         "Cells where we are not always exact": _misses(scores),
-        "Cells where a peer is exact and faster": _slower(duels),
+        "Cells where a peer is exact and faster": _slower(comparisons),
     }
     return "\n".join(f"### {title}\n\n{table}" for title, table in sections.items())
-
-
-def _group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -68,7 +58,7 @@ def _exact(scores: Sequence[Score]) -> str:
 def _by(
     scores: Sequence[Score], label: str, key: Callable[[Case], object], figure: Callable[[Sequence[Score]], object]
 ) -> str:
-    groups = _group(scores, lambda found: str(key(found.case))) | {"all": list(scores)}
+    groups = grouped(scores, lambda found: str(key(found.case))) | {"all": list(scores)}
     rows = (
         [name, len(_of(OURS, group)), *(figure(_of(method, group)) for method in METHODS)]
         for name, group in groups.items()
@@ -98,7 +88,7 @@ def _with_one(fault: str | None, scores: Sequence[Score]) -> list[Score]:
 
 def _seconds(scores: Sequence[Score], fault: str | None) -> str:
     methods = [OURS, WITHOUT_WORKER, *list(METHODS)[1:]] if fault in TIMED else list(METHODS)
-    groups = _group(_with_one(fault, scores), lambda found: found.case.size)
+    groups = grouped(_with_one(fault, scores), lambda found: found.case.size)
     rows = ([size, *(_time_of(method, group) for method in methods)] for size, group in groups.items())
     return _table(["Nodes", *methods], rows)
 
@@ -109,31 +99,31 @@ def _against_engine(scores: Sequence[Score]) -> str:
         return [size, spread, *(_time_of(m, group) for m in methods), " / ".join(f"{ratio:.2f}" for ratio in ratios)]
 
     methods = (OURS, WITHOUT_WORKER, ENGINE)
-    groups = _group(_with_one(TIMED[1], scores), lambda found: (found.case.size, found.case.spread))
+    groups = grouped(_with_one(TIMED[1], scores), lambda found: (found.case.size, found.case.spread))
     head = ["Nodes", "Spread, %", *methods, "Our share of its time"]
     return _table(head, (row(*key, group) for key, group in groups.items()))
 
 
 def _cells(scores: Iterable[Score]) -> dict[Case, list[Score]]:
-    return _group(scores, lambda found: replace(found.case, seed=0, spread=None))
+    return grouped(scores, lambda found: replace(found.case, seed=0, spread=None))
 
 
-def _duels(scores: Sequence[Score]) -> Iterator[Duel]:
+def _comparisons(scores: Sequence[Score]) -> Iterator[Comparison]:
     for cell, group in _cells(scores).items():
         for peer in [method for method in METHODS if method != OURS]:
             both = [pair for pair in zip(_of(OURS, group), _of(peer, group), strict=True) if all(x.exact for x in pair)]
             # OCI runs nothing, in no time, where no two nodes answer.
             if any(theirs.result.rounds for _, theirs in both):
                 ours, theirs = (_mean_seconds(side) for side in zip(*both, strict=True))
-                yield Duel(cell, peer, tuple(a / b for a, b in zip(ours, theirs, strict=True)))
+                yield Comparison(cell, peer, tuple(a / b for a, b in zip(ours, theirs, strict=True)))
 
 
-def _shares(duels: Sequence[Duel]) -> str:
-    def row(peer: str, group: Sequence[Duel]) -> list[object]:
-        columns = zip(*(duel.ratios for duel in group), strict=True)
+def _shares(comparisons: Sequence[Comparison]) -> str:
+    def row(peer: str, group: Sequence[Comparison]) -> list[object]:
+        columns = zip(*(each.ratios for each in group), strict=True)
         return [peer, len(group), *(f"{median(ratios):.2f}, worst {max(ratios):.2f}" for ratios in columns)]
 
-    groups = _group(duels, lambda duel: duel.peer)
+    groups = grouped(comparisons, lambda each: each.peer)
     return _table(["Peer", "Cells that it finds", *_LAUNCHES], (row(*item) for item in groups.items()))
 
 
@@ -152,7 +142,7 @@ def _rounds(scores: Sequence[Score]) -> str:
 
     others = (*OF_THE_FABRIC, "flaky-node", None)
     head = ["Nodes", "One slow node", "Several", *(fault or "none" for fault in others)]
-    return _table(head, (row(*item) for item in _group(_of(OURS, scores), lambda found: found.case.size).items()))
+    return _table(head, (row(*item) for item in grouped(_of(OURS, scores), lambda found: found.case.size).items()))
 
 
 def _misses(scores: Sequence[Score]) -> str:
@@ -165,12 +155,12 @@ def _misses(scores: Sequence[Score]) -> str:
     return _table(["Nodes", "Fault", "Count", OURS, "Best peer"], rows)
 
 
-def _slower(duels: Sequence[Duel]) -> str:
-    def row(peer: str, group: Sequence[Duel]) -> list[object]:
-        lost = [duel for duel in group if max(duel.ratios) > 1]
-        large = dict.fromkeys((duel.cell.fault or "none").partition(",")[0] for duel in lost if duel.cell.size >= 64)
-        worst = max((max(duel.ratios) for duel in group), default=0)
+def _slower(comparisons: Sequence[Comparison]) -> str:
+    def row(peer: str, group: Sequence[Comparison]) -> list[object]:
+        lost = [each for each in group if max(each.ratios) > 1]
+        large = dict.fromkeys((each.cell.fault or "none").partition(",")[0] for each in lost if each.cell.size >= 64)
+        worst = max((max(each.ratios) for each in group), default=0)
         return [peer, f"{len(lost)} of {len(group)}", f"{worst:.1f} times", ", ".join(large) or "-"]
 
     head = ["Peer", "Cells", "Our time at worst", "From 64 nodes, faster for"]
-    return _table(head, (row(*item) for item in _group(duels, lambda duel: duel.peer).items()))
+    return _table(head, (row(*item) for item in grouped(comparisons, lambda each: each.peer).items()))

@@ -1,6 +1,5 @@
 """python -m benchmarks.repair --incidents 200 --minutes 150"""
 
-import compileall
 import itertools
 import os
 import shutil
@@ -20,7 +19,7 @@ from typing import Annotated
 import typer
 from pydantic import TypeAdapter
 
-from benchmarks.project import ROOT
+from benchmarks.project import compile_sources
 from benchmarks.repair.cluster import BrokenError
 from benchmarks.repair.life import PLANS, Result, live
 from gpufleet.wording import grouped
@@ -31,8 +30,7 @@ _RESULTS = TypeAdapter(list[Result])
 def lives(incidents: int, seeds: Sequence[int] | None) -> Iterator[tuple[int, int]]:
     """Yields each cluster's seed, and how many of the incidents it gets."""
     for seed in seeds or itertools.count():
-        if incidents > 0:
-            yield seed, min(incidents, PLANS[seed % len(PLANS)].incidents)
+        yield seed, min(incidents, PLANS[seed % len(PLANS)].incidents)
         if (incidents := incidents - PLANS[seed % len(PLANS)].incidents) <= 0:
             return
 
@@ -59,8 +57,7 @@ def main(
 ) -> None:
     started, over = time.monotonic(), threading.Event()
     results: list[Result] = []
-    for package in ("components", "sandbox"):
-        compileall.compile_dir(ROOT / package, quiet=1)
+    compile_sources()
     os.environ.setdefault("GOGC", "400")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

@@ -1,7 +1,6 @@
 """A deployed cluster of any kind, with its watchers and its users' jobs."""
 
 import json
-import random
 import subprocess
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.project import GPUS, Project, cluster
+from benchmarks.project import Project
 from gpufleet.history.model import Incident
 from gpufleet.history.store import History
 
@@ -25,18 +24,6 @@ class BrokenError(Exception):
 class Node:
     name: str
     id: str
-    kubernetes_name: str = ""
-
-
-def spec_of(kind: str, cloud: str, nodes: int, spares: int = 0) -> dict[str, Any]:
-    if kind == "vm":
-        return cluster(cloud=cloud, nodes=nodes) | ({"spares": spares} if spares else {})
-    spec: dict[str, Any] = {"kind": kind, "cloud": cloud, "system": {"nodes": 1, "cpus": 8}}
-    spec["allow_from"] = ["0.0.0.0/0" if cloud == "crusoe" else "127.0.0.1"]
-    spec["node_groups"] = {"gpu": {"nodes": nodes, "resources": {"gpu": GPUS[cloud]}}}
-    # Every sandbox on this machine has the same addresses.
-    slurm = {"jail": {"keep": False}, "login_port": random.SystemRandom().randrange(30100, 32700)}
-    return spec | slurm if kind == "slurm" else spec
 
 
 def wait_until(condition: Callable[[], object], seconds: float, what: str) -> None:
@@ -81,7 +68,7 @@ class Deployed:
         """The GPU nodes, with any spares, as the stack's outputs have them."""
         outputs = self.project.outputs()
         workers = {worker["node"]: worker["name"] for worker in outputs.get("workers") or ()}
-        return [Node(workers.get(it["name"], it["name"]), it["id"], it["name"]) for it in outputs["nodes"]]
+        return [Node(workers.get(it["name"], it["name"]), it["id"]) for it in outputs["nodes"]]
 
 
 class Watcher:

@@ -9,7 +9,6 @@ class Fault:
     label: str
     text: str
     """For the sandbox, with `{}` for the node."""
-    needs_new_vm: bool = False
     kills_gpu: bool = False
     """If not, a job on the node must be waited for."""
     person: str = ""
@@ -29,15 +28,15 @@ CURED_BY_REBOOT = (
     Fault("Preempted", "preempted:{}"),
 )
 CURED_BY_NEW_VM = (
-    Fault("GPU off the bus, until a new VM", "missing-gpu:{},on=host", True, kills_gpu=True),
-    Fault("Worn-out memory, until a new VM", "lifetime-ecc:{},on=host", True),
-    Fault("Port errors, until a new VM", "link-errors:{},on=host", True),
+    Fault("GPU off the bus, until a new VM", "missing-gpu:{},on=host", kills_gpu=True),
+    Fault("Worn-out memory, until a new VM", "lifetime-ecc:{},on=host"),
+    Fault("Port errors, until a new VM", "link-errors:{},on=host"),
 )
-DELETED = Fault("Deleted in the console", "deleted:{}", True)
+DELETED = Fault("Deleted in the console", "deleted:{}")
 """Only for VM clusters, since a node group makes a new VM by itself."""
 WORN_OUT = CURED_BY_NEW_VM[1]
-OVER_THE_LIMIT = Fault("Over the daily limit", WORN_OUT.text, True, person="within a day is used up")
-REPLACEMENT_FAILS = Fault("The replacement fails too", "lifetime-ecc:{}", True, person="replacement fails too")
+OVER_THE_LIMIT = Fault("Over the daily limit", WORN_OUT.text, person="within a day is used up")
+REPLACEMENT_FAILS = Fault("The replacement fails too", "lifetime-ecc:{}", person="replacement fails too")
 HARMLESS = ("job-xids:{},for=5", "xid:{},code=63,for=5", "clock-change:{},for=5")
 """These strike a healthy node beside an incident."""
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.project import Project
+from benchmarks.project import Project, spec_of
 from benchmarks.repair import faults, score
-from benchmarks.repair.cluster import BrokenError, Deployed, Node, Watcher, spec_of, wait_until
+from benchmarks.repair.cluster import BrokenError, Deployed, Node, Watcher, wait_until
 from benchmarks.repair.faults import Fault
 from benchmarks.repair.jobs import start_job, still_runs
 from benchmarks.truth import Truth

@@ -6,8 +6,9 @@ import signal
 import psutil
 import pytest
 
+from benchmarks.project import spec_of
 from benchmarks.repair import score
-from benchmarks.repair.cluster import Deployed, spec_of
+from benchmarks.repair.cluster import Deployed
 from benchmarks.repair.faults import CURED_BY_NEW_VM
 from tests.support.stack import cluster, wait_for
 from tests.watch.running import Watch
