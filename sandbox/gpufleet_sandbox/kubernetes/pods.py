@@ -20,16 +20,27 @@ from gpufleet_sandbox.nodes.containers import Container, ContainerSpec
 from gpufleet_sandbox.nodes.files import Bind, Files, remove_tree
 from gpufleet_sandbox.nodes.guest import Guest
 from gpufleet_sandbox.nodes.images import in_registry, repository_name
-from gpufleet_sandbox.nodes.rootfs import BUG_REPORT
+from gpufleet_sandbox.nodes.rootfs import AMD_SMI, BUG_REPORT, DRI, KFD
 from gpufleet_sandbox.nodes.support_files import SANDBOX_DIR, STUB
 
 CUDA_SAMPLE = "cuda-sample"
+AMD_GPU = "amd.com/gpu"
 _KILLED = 137
 _MOUNT_RETRY_SECONDS = 0.5
 _PRIVILEGED = frozenset({"IPC_LOCK", "SYS_RESOURCE", "SYSLOG"})
 _CONTAINERD_MEMLOCK_KIB = "8192"
 # A process in a jail cannot chroot, so this runs the program from under the new root instead.
-_CHROOT = '#!/bin/sh\nprogram=$1/usr/bin/$2\nexport SANDBOX_CHROOT=$1\nshift 2\nexec "$program" "$@"\n'
+_CHROOT = """\
+#!/bin/sh
+export SANDBOX_CHROOT=$1
+program=$2
+shift 2
+case $program in
+test) test "$1" "$SANDBOX_CHROOT$2" ;;
+/*) exec "$SANDBOX_CHROOT$program" "$@" ;;
+*) exec "$SANDBOX_CHROOT/usr/bin/$program" "$@" ;;
+esac
+"""
 
 
 @dataclass(frozen=True)
@@ -213,6 +224,7 @@ class PodRun:
         privileged = security.get("privileged", False)
         granted = privileged or any(name.startswith(("rdma/", "nvidia.com/hostdev")) for name in limits_of(container))
         shared = {"/dev/infiniband": granted and self.rdma_driver, "/dev/shm": self.spec.get("hostIPC")}
+        shared |= dict.fromkeys((KFD, DRI), privileged or AMD_GPU in limits_of(container))
         binds = [bind for bind in self.guest.files.binds if shared.get(bind.target)]
         binds += filter(None, map(self._bind, container.get("volumeMounts", [])))
         # Read-only applies to the node's root, and not to what is mounted below it, such as a driver's container.
@@ -264,9 +276,11 @@ class PodRun:
         return Bind(files.path(host["path"]), target, writable and files.is_writable(host["path"]))
 
     def _node_root(self) -> Path:
-        """Build the node's / for a hostPath mount. It has only NVIDIA's programs, under the driver's root."""
+        """Build the node's / for a hostPath mount. It has only the GPU driver's programs."""
         folder: Path = self._folder / "node-root"
         (folder / "run").mkdir(parents=True, exist_ok=True)
+        if self.guest.host.model.amd:
+            Files(folder, ()).link(AMD_SMI, STUB)
         if self.driver_root is not None:
             Files(folder, ()).link(f"{self.driver_root}/usr/bin/nvidia-smi", STUB)
             Files(folder, ()).link(f"{self.driver_root}/usr/bin/{BUG_REPORT}", f"{SANDBOX_DIR}/kit/{BUG_REPORT}")

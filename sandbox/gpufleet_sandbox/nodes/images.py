@@ -6,7 +6,8 @@ from dataclasses import replace
 from gpufleet_sandbox.nodes.accounts import SYSTEM_PATH
 from gpufleet_sandbox.nodes.files import Files
 from gpufleet_sandbox.nodes.pytorch import CONDA, ROCM_PYTORCH, PyTorch
-from gpufleet_sandbox.nodes.rootfs import HPCX, MPI, install_hpcx
+from gpufleet_sandbox.nodes.rootfs import AMD_SMI, HPCX, MPI, install_hpcx
+from gpufleet_sandbox.nodes.support_files import STUB
 
 _HPCX_VERSION = "2.21"
 _WITH_HPCX = {
@@ -43,6 +44,8 @@ def unpack(image: str, files: Files) -> dict[str, str]:
         return _WITH_HPCX
     if name == "pytorch" and "rocm/" in image:
         ROCM_PYTORCH.install(files)
+        # PyTorch's .ci/docker/common/install_rocm.sh installs amd-smi-lib.
+        files.link(AMD_SMI, STUB)
         return {"PATH": f"{CONDA}:{SYSTEM_PATH}"}
     if name in ("pytorch", "training"):
         cuda = re.search(r"cuda(\d+\.\d+)", tag)

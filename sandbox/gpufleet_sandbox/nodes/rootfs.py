@@ -12,6 +12,7 @@ from gpufleet_sandbox.nodes.support_files import SANDBOX_DIR, SCRIPTS, STUB
 
 HPCX = "/opt/hpcx"
 MPI = f"{HPCX}/ompi"
+AMD_SMI = "/opt/rocm/bin/amd-smi"
 KFD, DRI, IMEX_CHANNELS = "/dev/kfd", "/dev/dri", "/dev/nvidia-caps-imex-channels"
 BUG_REPORT = "nvidia-bug-report.sh"
 UNITS = "/etc/systemd/system"
@@ -80,7 +81,7 @@ def create_machine_files(files: Files, machine: Machine) -> None:
 
 def _install_board_tools(files: Files, board: Board) -> None:
     if board.model.amd:
-        _link_stubs(files, "/opt/rocm/bin", ["amd-smi"])
+        files.link(AMD_SMI, STUB)
     if board.model.rack:
         _link_stubs(files, "/usr/local/bin", ["nvidia-imex-ctl", "mknod"])
     if board.nccl_conf:

@@ -16,7 +16,7 @@ from gpufleet_sandbox.kubernetes.nvidia.plugin import (
     choose_config,
     offer,
 )
-from gpufleet_sandbox.kubernetes.pods import WaitingState, image_name, variables_of
+from gpufleet_sandbox.kubernetes.pods import AMD_GPU, WaitingState, image_name, variables_of
 from gpufleet_sandbox.nodes.guest import Guest
 
 NVIDIA_PCI = "feature.node.kubernetes.io/pci-10de.present"
@@ -61,6 +61,14 @@ def containers_by_program(pod: Object) -> dict[str, Object]:
     return {(c.get("command") or [image_name(c)])[0].rpartition("/")[2]: c for c in containers}
 
 
+def _pods_by_program(pods: list[Object]) -> dict[str, list[Object]]:
+    found: dict[str, list[Object]] = defaultdict(list)
+    for pod in pods:
+        for program in containers_by_program(pod):
+            found[program].append(pod)
+    return found
+
+
 class Operands:
     def __init__(self) -> None:
         self._config_maps: dict[tuple[str, str], dict[str, str]] = {}
@@ -74,10 +82,7 @@ class Operands:
         self._nfd_master = any("nfd-master" in containers_by_program(pod) for pod in pods if is_running(pod))
 
     def on_node(self, worker: Worker, guest: Guest, labels: Mapping[str, str], pods: list[Object]) -> NodeEffects:
-        pods_by_program: dict[str, list[Object]] = defaultdict(list)
-        for pod in pods:
-            for program in containers_by_program(pod):
-                pods_by_program[program].append(pod)
+        pods_by_program = _pods_by_program(pods)
         board, image = worker.machine.board, worker.preinstalled
         effects = NodeEffects(rdma_driver="rdma" in image or "doca-driver" in pods_by_program)
         if "nfd-worker" in pods_by_program and self._nfd_master:
@@ -87,6 +92,10 @@ class Operands:
         if board.nics and effects.rdma_driver and "sriov-network-device-plugin" in pods_by_program:
             effects.resources["nvidia.com/hostdev"] = board.nics
         if not board.gpus:
+            return effects
+        if board.model.amd:
+            # AMD's operator is not simulated, so the node is taken to have its plugin.
+            effects.resources[AMD_GPU] = len(describe_host(guest.node, guest.faults, 0).gpus)
             return effects
         if "device-plugin" in image:
             effects.labels[CLOUD_PLUGIN_LABEL] = "true"
