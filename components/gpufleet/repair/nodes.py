@@ -56,10 +56,18 @@ class GroupNodes:
         if reading.left_alone or reading.cloud_repair or reading.cannot_tell or reading.power != "running":
             return reading
         try:
+            reading = await self._with_current_worker(reading)
             async with self._only(reading.node).open() as target:
                 return await self._examined(target, reading)
         except GpufleetError as error:
             return replace(reading, cannot_tell=f"It could not be checked, so it is not blamed: {error}")
+
+    async def _with_current_worker(self, reading: Reading) -> Reading:
+        """A SlurmCluster's worker may have left its VM, or moved to another, since the stack's state was written."""
+        if not (reading.cluster and reading.node_id and self.selection.inputs and self.selection.inputs.slurm):
+            return reading
+        async with self._only(reading.node_id).open() as target:
+            return replace(reading, node=next(iter((await target.inventory({})).nodes), reading.node))
 
     async def _examined(self, target: Target, reading: Reading) -> Reading:
         node = reading.node
@@ -81,6 +89,8 @@ class GroupNodes:
         faults = tuple(it for it in found if it.node == node and it.severity == "fail")
         if not faults and (obstacle := next((it for it in found if it.code in _NOT_ASKED), None)):
             raise Unreachable(obstacle.message)
+        if not faults and condition.lacks_worker:
+            return replace(reading, cannot_tell="Waiting for a Slurm worker to start on it, to test it")
         return replace(reading, findings=faults, recorded=state.failures if state else ())
 
     async def test(self, reading: Reading) -> tuple[Finding, ...]:

@@ -32,6 +32,8 @@ class Condition:
     """A few nodes that it could be tested with."""
     boot_id: str | None = None
     has_scheduler: bool = False
+    lacks_worker: bool = False
+    """It is a SlurmCluster's VM that Slurm does not know, as when it has too few GPUs for a worker's pod."""
 
 
 def slurm_condition(name: str, nodes: Sequence[SlurmNode]) -> Condition:

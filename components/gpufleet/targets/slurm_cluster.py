@@ -9,7 +9,7 @@ from gpufleet.findings.model import Finding
 from gpufleet.health.outcome import Outcome
 from gpufleet.health.verdict import Inventory, Passes
 from gpufleet.kube.api import Api
-from gpufleet.kube.holds import release, trial_of
+from gpufleet.kube.holds import hold, release, trial_of
 from gpufleet.kube.nodes import KubeNode, chosen_nodes
 from gpufleet.remote.pods.batch import remove_marked
 from gpufleet.remote.slurm.login import SlurmNode
@@ -84,6 +84,13 @@ class SlurmClusterTarget(SlurmTarget):
         [found] = (await self._nodes([node])).values()
         return await log_in_to_node(self._api, found, command)
 
+    async def drain(self, node: str, reason: str) -> None:
+        """A VM that has no worker is cordoned, so that none starts on it."""
+        if (found := (await self._nodes()).get(node)) and found.name == node:
+            await hold(self._api, found, reason)
+        else:
+            await super().drain(node, reason)
+
     async def resume(self, node: str) -> None:
         await super().resume(node)
         if found := (await self._nodes()).get(node):
@@ -91,7 +98,10 @@ class SlurmClusterTarget(SlurmTarget):
 
     async def condition(self, node: str) -> Condition:
         [found] = (await self._nodes([node])).values()
-        of_vm, of_worker = kubernetes_condition(found, node, ()), await super().condition(node)
+        of_vm = kubernetes_condition(found, node, ())
+        if found.name == node:
+            return replace(of_vm, lacks_worker=True)
+        of_worker = await super().condition(node)
         return replace(of_worker, down=of_vm.down or of_worker.down, boot_id=of_vm.boot_id)
 
     async def remove_leftovers(self, mark: str) -> None:
@@ -117,6 +127,8 @@ class SlurmClusterTarget(SlurmTarget):
 
     async def _unavailable_nodes(self) -> list[Finding]:
         """A login node that does not answer may only be behind a firewall. Soperator knows whether Slurm is down."""
+        if self._only and (await self._nodes(self._only)).keys().isdisjoint(self._workers):
+            return []
         try:
             return await super()._unavailable_nodes()
         except Unreachable as error:
