@@ -1,14 +1,16 @@
 """A watched group in virtual time. Its nodes answer from the sandbox's hardware model, as the script would."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from benchmarks.isolation.host_answer import host_answer
-from gpufleet.findings.model import Finding
+from gpufleet.findings.model import Finding, Validation
 from gpufleet.health.hardware.facts import read_sections
 from gpufleet.health.hardware.script import DRIVER_SECTIONS
 from gpufleet.history.store import History
 from gpufleet.spec.gate import ValidationSpec
 from gpufleet.spec.hardware import Hardware
+from gpufleet.state import clusters
 from gpufleet.state.activity import Activity
 from gpufleet.state.clusters import NodeGroup
 from gpufleet.state.validation import ValidationInputs
@@ -102,6 +104,15 @@ class Watched:
     def reboot(self, name):
         vm = self.vms[name]
         vm.faults, vm.past, vm.boots, vm.booted_at, vm.readings = [], [], vm.boots + 1, self.now - 30, None
+        return self
+
+    def deploy(self, proven, ago):
+        """Has the stack record an update that found these nodes good."""
+        verdict = Validation(verdict="pass", tested_at=datetime.fromtimestamp(self.now - ago, UTC).isoformat())
+        nodes = [clusters.Node(name, id=vm.id, proven=name in proven) for name, vm in self.vms.items()]
+        group = replace(self.selection.group, nodes=nodes)
+        stack = clusters.Stack("test", [clusters.Cluster("train", "vm", [group], {"train": verdict})])
+        self.group.subject = Subject(replace(self.selection, group=group, stack=stack))
         return self
 
     def run(self, seconds, step=0.5):

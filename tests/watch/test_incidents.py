@@ -130,6 +130,23 @@ def test_a_loss_on_every_node_does_not_become_the_norm():
     assert watched.told == [("opened", None)]
 
 
+@pytest.mark.parametrize("is_proven", [True, False])
+@pytest.mark.parametrize(
+    ("change", "fault"), [("replace", "port-down"), ("replace", "node-missing"), ("reboot", "port-down")]
+)
+def test_a_fault_just_after_a_repair_is_not_taken_for_a_slow_start(change, fault, is_proven):
+    watched = Watched()
+    watched.reboot("n1").vms["n1"].id += "-new" * (change == "replace")
+    watched.vms["n1"].is_stopped = fault == "node-missing"
+    watched.strike("dead-port:n1").deploy(proven=["n1"] * is_proven, ago=5)
+    assert watched.wait(60).incidents() == [("n1", [fault])] * is_proven
+
+
+def test_a_pass_from_before_a_boot_does_not_cut_its_start_short():
+    watched = Watched().deploy(proven=["n1"], ago=60).reboot("n1").strike("dead-port:n1")
+    assert watched.wait(60).incidents() == []
+
+
 def test_why_the_watch_cannot_reconnect_is_said_once():
     watched = Watched()
     for vm in watched.vms.values():

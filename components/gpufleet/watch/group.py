@@ -53,6 +53,7 @@ class Group:
             else:
                 self._baselines.remove(member.name)
                 node = WatchedNode(member, self._memories.recall(member, self.incidents.open), now, is_new=not is_first)
+            node.passed_at = self.subject.passed_at.get(node.member.id, -math.inf)
             if member.failures is not None:
                 node.take_record(now, member.failures, roster.listed_at)
             self.nodes[member.name] = node

@@ -64,7 +64,11 @@ class WatchedNode:
         """A reading or listing from before a change that we know of is out of date."""
         self.booted_at: float | None = None
         """Set for a new boot, until it is known whether something asked for it."""
-        self.disturbed_at = now if is_new else -math.inf
+        self.passed_at = -math.inf
+        """When an update last found it good."""
+        self._joined_at = now if is_new else -math.inf
+        self._restarted_at = -math.inf
+        """When it last booted or ran its startup script, if the watch has seen that."""
         self.has_settled = False
         self._script_run: str | None = None
         self._record_at = self._counted_at = -math.inf
@@ -85,8 +89,9 @@ class WatchedNode:
         return bool(self.readings and self.readings.heard_at and now - self.readings.heard_at < QUIET_SECONDS)
 
     def is_settling(self, now: float, *, is_updating: bool) -> bool:
-        """After a boot or a startup script, what is not up yet is no fault."""
-        return now - self.disturbed_at < SETTLE_SECONDS and (is_updating or not self.has_settled)
+        """After a boot or a startup script, what is not up yet is no fault. A later pass shows that all was up."""
+        was_up = self.has_settled or self.passed_at > self._restarted_at
+        return now - max(self._joined_at, self._restarted_at) < SETTLE_SECONDS and (is_updating or not was_up)
 
     def connect(self, readings: Readings | None, now: float) -> None:
         """Takes the readings of a new run of the script, or None once that has ended."""
@@ -164,10 +169,10 @@ class WatchedNode:
                 # Someone may have changed its hardware on purpose.
                 memory.had = memory.had if memory.faults.open() else None
             if is_new_boot or is_starting(facts) or facts.driver in ("absent", "failed"):
-                self.disturbed_at, self.has_settled = booted_at, False
+                self._restarted_at, self.has_settled = booted_at, False
             memory.boot_id = boot_id or memory.boot_id
         if self._script_run not in (None, script_run):
-            self.disturbed_at, self.has_settled = now, False
+            self._restarted_at, self.has_settled = now, False
         self._script_run = script_run
         # Links drop and count errors as they first come up.
         if self.is_settling(now, is_updating=False):

@@ -11,7 +11,6 @@ from datetime import datetime
 from gpufleet.clouds.context import WarningsOnly
 from gpufleet.concurrency import cancel_and_wait
 from gpufleet.errors import GpufleetError
-from gpufleet.findings.model import Validation
 from gpufleet.health.outcome import Outcome
 from gpufleet.health.verdict import Inventory, NodeState, decide
 from gpufleet.history.store import History
@@ -91,19 +90,13 @@ class Retester:
         if not (id_ and subject.selection.group) or subject.read_at < node.connected_at:
             return False
         is_known = any(it.id == id_ for it in subject.selection.group.nodes)
-        return not is_known and any(id_ not in it.tested_nodes for it in self._verdicts())
-
-    def _verdicts(self) -> list[Validation]:
-        name, stack = self._group.name, self._group.subject.selection.stack
-        return [it.validations[name] for it in (stack.clusters if stack else ()) if name in it.validations]
+        return bool(not is_known and subject.verdict and id_ not in subject.verdict.tested_nodes)
 
     def _tested_at(self) -> dict[str, float]:
         """A deploy's pass counts too."""
-        group = self._group
-        passes = (it for it in self._verdicts() if it.verdict == "pass" and it.tested_at)
-        deployed = {
-            id_: datetime.fromisoformat(it.tested_at or "").timestamp() for it in passes for id_ in it.tested_nodes
-        }
+        group, deployed = self._group, dict[str, float]()
+        if (last := group.subject.verdict) and last.verdict == "pass" and last.tested_at:
+            deployed = dict.fromkeys(last.tested_nodes, datetime.fromisoformat(last.tested_at).timestamp())
         results, times = self._history.results(group.name), {}
         for name, node in group.nodes.items():
             result = results.get(name)

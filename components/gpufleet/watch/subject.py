@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 
 from gpufleet.clouds.model import Site
+from gpufleet.findings.model import Validation
 from gpufleet.spec.hardware import Hardware
 from gpufleet.spec.validation import ValidatorSettings
 from gpufleet.state.activity import Activity
@@ -36,6 +38,21 @@ class Subject:
         group = self.selection.group
         deployed = group.inputs.settings.validator_settings() if group else ValidatorSettings()
         return deployed.model_copy(update=self.given_settings)
+
+    @cached_property
+    def verdict(self) -> Validation | None:
+        """The last update's."""
+        stack, group = self.selection.stack, self.selection.group
+        found = (it.validations.get(group.name) for it in stack.clusters) if stack and group else ()
+        return next(filter(None, found), None)
+
+    @cached_property
+    def passed_at(self) -> dict[str | None, float]:
+        """By id, when an update last found each of the proven nodes good."""
+        if not (self.selection.group and self.verdict and self.verdict.tested_at):
+            return {}
+        at = datetime.fromisoformat(self.verdict.tested_at).timestamp()
+        return {node.id: at for node in self.selection.group.nodes if node.proven}
 
     @property
     def nccl_env(self) -> dict[str, str]:
