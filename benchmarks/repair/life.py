@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from benchmarks.project import Project, spec_of
@@ -168,8 +169,15 @@ class Life:
             for watcher in self.watchers:
                 # A group's new node has another name, and the other watcher then closes its incident by itself.
                 if name in {it.name for it in self._deployed.nodes()}:
-                    self._deployed.must("gpufleet", "repair", name, "--yes", f"--history={watcher.history_file}")
+                    self._wait(partial(self._repair_by_hand, name, watcher), 120, "a repair by hand")
         return problems
+
+    def _repair_by_hand(self, name: str, watcher: Watcher) -> bool:
+        """Returns False while a watcher that saw the fault late is still looking at it."""
+        done = self._deployed.run("gpufleet", "repair", name, "--yes", f"--history={watcher.history_file}")
+        if done.returncode and "Another process is repairing it" not in done.stdout:
+            raise BrokenError(f"`gpufleet repair {name}` failed: {(done.stdout + done.stderr)[-600:]}")
+        return not done.returncode
 
     def _problems(self, struck: dict[Node, Fault], work: dict[str, int]) -> list[str]:
         deployed, truth = self._deployed, Truth(self._sandbox)
