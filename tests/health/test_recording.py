@@ -84,6 +84,21 @@ def test_recordings_of_a_real_gpu_replay_from_their_answers(name, busbw, warning
     assert ({finding.code for finding in validation.findings}, len(outcome.report.runs)) == (warnings, 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "verdict", "own_checks"),
+    [
+        ("h100-worker", "pass", {"gpu-results", "gpu-matrix-speed"}),
+        ("h100-level-full", "inconclusive", {"burn", "training"}),
+    ],
+)
+def test_the_workers_results_on_a_real_gpu_pass(name, verdict, own_checks):
+    """One H100 with PyTorch 2.11, on a VM that has no fio and whose host copies are a little slow."""
+    validation = replayed((Path(__file__).parent / "released/1" / f"{name}.recording").read_bytes()).validation
+    assert (validation.verdict, validation.simulated, validation.bad_nodes) == (verdict, False, ())
+    assert own_checks <= {check.name for check in validation.checks if check.status == "passed"}
+    assert {it.code: it.severity for it in validation.findings}["host-link-slow"] == "warning"
+
+
 def test_a_search_is_replayed_by_another_process(tmp_path):
     outcome = record(tmp_path / "kept", cluster("flaky-node:n1", "slow-nic:n5", "bad-link:n2,n7", size=12))
     command = [Path(sys.executable).with_name("gpufleet"), "report", "-", "--json"]

@@ -39,6 +39,13 @@ def test_the_first_error_is_named_with_its_host_though_time_outs_surround_it(tex
     assert "gpu-1`" in found.remedy
 
 
+@pytest.mark.parametrize("listed", ["localhost", "gpu-1.cluster.internal"])
+def test_torchruns_name_for_a_host_does_not_make_it_two(listed):
+    summary = f"Root Cause:\n  host      : {listed}\n  rank      : 12 (local_rank: 4)\n"
+    (found,) = judge(f"{WORLD}[rank12]: {ECC}\n{summary}").findings
+    assert (found.node, "`gpufleet validate gpu-0,gpu-1`" in found.remedy) == ("gpu-1", True)
+
+
 def test_a_rank_without_a_host_blames_no_host():
     (found,) = judge(f"[rank12]: {ECC}\n").findings
     assert (found.node, "rank 12, whose host the log does not show" in found.message) == (None, True)

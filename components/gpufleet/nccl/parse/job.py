@@ -41,14 +41,17 @@ class JobReader:
         if " : " in line and (found := _SUMMARY(line)):
             if found[2] and self._listed_host:
                 self._hosts[int(found[2])] = self._listed_host
-            self._listed_host = found[1] or ""
+            # It looks the name up, and where /etc/hosts has it on the loopback line, that gives `localhost`.
+            self._listed_host = "" if (found[1] or "").partition(".")[0] == "localhost" else found[1] or ""
         elif not self._is_job and ("torch" in line or "Group" in line or "Traceback" in line):
             self._is_job = bool(_OF_A_JOB(line))
         return host
 
     def place_ranks(self, trace: Trace, named_hosts: set[str]) -> JobLog | None:
         """Replaces the ranks in the trace with their hosts, where the log shows them."""
-        hosts, first_ranks = self._world | self._hosts, {}
+        # NCCL cuts a name at its first dot, and torchrun does not.
+        short = {rank: name for rank, host in self._hosts.items() if (name := host.partition(".")[0]) in named_hosts}
+        hosts, first_ranks = self._world | self._hosts | short, {}
 
         def placed(origin: str) -> str:
             return hosts.get(int(origin.removeprefix(_UNPLACED)), "") if origin.startswith(_UNPLACED) else origin
