@@ -63,7 +63,7 @@ def test_components_share_a_partition_take_outputs_and_use_two_accounts(stack):
     stack.up(env={"PROFILE": "rotated"}).succeeds().says("~ 1 updated")
     assert stack.vms() == vms
     listed = json.loads(stack.run("gpufleet", "fabrics", "--json", "--location", "eu-iceland1-a").succeeds().text)
-    assert [len(fabric["partitions"]) for fabric in listed] == [0, 1, 0]
+    assert [partition["name"][:4] for fabric in listed for partition in fabric["partitions"]] == ["team"]
 
 
 @pytest.mark.extended

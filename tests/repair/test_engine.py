@@ -96,10 +96,13 @@ class Files(dynamic.ResourceProvider):
     def update(self, id, old, new):
         return dynamic.UpdateResult(self.create(new).outs)
 
-spec = gpufleet.ClusterSpec(cloud="crusoe", nodes=2, resources={"gpu": "H100:8"}, allow_from=["deployer"])
+class File(dynamic.Resource):
+    pass
+
+spec = gpufleet.VmClusterArgs(cloud="crusoe", nodes=2, resources={"gpu": "H100:8"}, allow_from=["deployer"])
 train = gpufleet.VmCluster("train", spec)
-dynamic.Resource(Files(), "follows", {"file": "follows", "text": train.nodes[1]["id"]})
-dynamic.Resource(Files(), "other", {"file": "other", "text": "echo one"})
+File(Files(), "follows", {"file": "follows", "text": train.nodes[1]["id"]})
+File(Files(), "other", {"file": "other", "text": "echo one"})
 pulumi.export("clusters", {"train": train.outputs})
 """
 
@@ -126,7 +129,8 @@ def test_in_a_users_program_it_applies_nothing_but_itself(stack):
 def test_a_schedulers_node_is_drained_rebooted_replaced_and_given_back(stack, kind, cloud):
     deployed = Deployed(stack, kind, spec_of(kind, cloud, 2))
     good, bad = deployed.nodes()
-    stack.sandbox.add_faults(f"missing-gpu:{bad.id},on=host")
+    # Crusoe cannot be told that a host is bad, so a group's new VM may get the same one.
+    stack.sandbox.add_faults(f"missing-gpu:{bad.id}" + ",on=host" * (cloud == "nebius"))
     gpufleet(stack, "repair", bad.name, "--yes").succeeds().says("Drained it", "Rebooting it", "Replaced by")
     assert good in deployed.nodes()
     assert [*score.unrepaired(deployed, 2, CURED_BY_NEW_VM), *score.leaks(deployed, 0)] == []

@@ -30,6 +30,9 @@ class Once:
             return
         await asyncio.sleep(self._seconds)
         await self._read_again()
+        if retester:
+            # An update counts as under way for some seconds after its end, and no test starts beside one.
+            await self._until(_DOUBT_SECONDS, lambda: not group.is_updating)
         while retester and await retester.test_due():
             await asyncio.sleep(_RESULTS_SECONDS)
             await self._read_again()

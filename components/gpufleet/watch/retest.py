@@ -40,6 +40,8 @@ class Retester:
         """
         self._session, self._group, self._history, self._every = session, session.group, history, every_seconds
         self._most = None if all_at_once else _MOST_AT_ONCE
+        # Or nodes that are due again by the end of their test would keep `--once` from ending.
+        self._retry_seconds = math.inf if all_at_once else min(every_seconds, _RETRY_SECONDS)
         self._tried_at: dict[str, float] = {}
         self._busy_at: dict[str, float] = {}
 
@@ -78,7 +80,7 @@ class Retester:
 
     def _is_due(self, now: float, node: WatchedNode, tested_at: float) -> bool:
         awaits_test = any(fault.needs_test and fault.seen_at > tested_at + 60 for fault in node.faults.open())
-        may_retry = now - self._tried_at.get(node.member.name, -math.inf) >= min(self._every, _RETRY_SECONDS)
+        may_retry = now - self._tried_at.get(node.member.name, -math.inf) >= self._retry_seconds
         if self._every == NEW_NODES_ONLY:
             return may_retry and tested_at == -math.inf and self._is_new(node)
         return may_retry and (awaits_test or now - tested_at >= self._every)

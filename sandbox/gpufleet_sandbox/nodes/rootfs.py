@@ -50,7 +50,9 @@ def create_system_files(files: Files, hostname: str, *, gpus: bool) -> None:
             f"/usr/local/bin/{name}", f"{SANDBOX_DIR}/kit/{'identity' if name in ('id', 'whoami') else 'owners'}"
         )
     _link_stubs(
-        files, "/usr/local/bin", ["ssh", "df", "ip", "hostname", "dmesg", "findmnt", *(["nvidia-smi"] if gpus else [])]
+        files,
+        "/usr/local/bin",
+        ["ssh", "read-tcp", "df", "ip", "hostname", "dmesg", "findmnt", *(["nvidia-smi"] if gpus else [])],
     )
 
 

@@ -57,6 +57,7 @@ PROGRAMS: dict[str, Program] = {
     "orted": mpirun.orted,
     "python": python.python,
     "python3": python.python,
+    "read-tcp": ssh.read_tcp,
     "reboot": system.reboot,
     "setpriv": users.setpriv,
     "shutdown": system.shutdown,

@@ -98,6 +98,12 @@ def _config_entries(call: Call, text: str, alias: str, depth: int = 0) -> Iterat
             yield keyword, " ".join(values)
 
 
+async def read_tcp(call: Call) -> None:
+    """Succeed if the address answers on the port, as only an SSH server does unasked."""
+    address, port = call.args
+    await _connect(call, {"port": [port], "connecttimeout": []}, address)
+
+
 async def _connect(call: Call, config: Config, name: str) -> Guest:
     target, port = call.resolve(name), _first(config, "port", str(SSH))
     failure = f"ssh: connect to host {name} port {port}"
