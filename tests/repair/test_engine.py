@@ -109,6 +109,8 @@ pulumi.export("clusters", {"train": train.outputs})
 
 @extended
 def test_in_a_users_program_it_applies_nothing_but_itself(stack):
+    # Pulumi starts a dynamic provider with a virtualenv that it looks for beside the program.
+    (stack.folder / "infra/.venv").symlink_to(stack.folder / ".venv")
     stack.program(PROGRAM).up().succeeds()
     stack.sandbox.add_faults("lifetime-ecc:train-1,on=host")
     for edited in (PROGRAM.replace("echo one", "echo two"), PROGRAM.replace("nodes=2", "nodes=3")):
