@@ -36,6 +36,7 @@ class Once:
         while retester and await retester.test_due():
             await asyncio.sleep(_RESULTS_SECONDS)
             await self._read_again()
+        group.not_retested = retester.missed() if retester else []
         await self._until(_DOUBT_SECONDS, lambda: not any(map(self._is_in_doubt, group.nodes.values())))
         if feed := self._session.feed:
             await self._session.record(feed, at_once=True)

@@ -3,16 +3,18 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
 from gpufleet.clouds.context import WarningsOnly
 from gpufleet.concurrency import cancel_and_wait
 from gpufleet.errors import GpufleetError
+from gpufleet.findings.model import Finding
 from gpufleet.health.outcome import Outcome
 from gpufleet.health.verdict import Inventory, NodeState, decide
+from gpufleet.history.incidents import summary
 from gpufleet.history.store import History
 from gpufleet.history.validations import record_validation
 from gpufleet.targets.base import ValidationOptions
@@ -30,6 +32,7 @@ _POLL_SECONDS = 1
 _QUEUE_SECONDS = 10
 _BETWEEN_JOBS_SECONDS = 300
 _RETRY_SECONDS = 900
+_NOT_IDLE = ("gpus-busy", "queue-timeout", "tests-disturbed", "node-unavailable")
 
 
 class Retester:
@@ -44,6 +47,8 @@ class Retester:
         self._retry_seconds = math.inf if all_at_once else min(every_seconds, _RETRY_SECONDS)
         self._tried_at: dict[str, float] = {}
         self._busy_at: dict[str, float] = {}
+        self._missed: dict[str, str] = {}
+        """For each node that was due and has no job, why it was not tested."""
 
     async def run(self) -> None:
         while True:
@@ -54,10 +59,11 @@ class Retester:
         """Tests some of the nodes that are due. Returns whether there were any."""
         feed, group, now = self._session.feed, self._group, time.time()
         self._busy_at |= {name: now for name, node in group.nodes.items() if node.is_busy}
-        if not feed or group.is_updating or any(map(group.incidents.is_repairing, group.nodes)):
-            return False
         fit, tested_at = [name for name, node in group.nodes.items() if self._is_fit(now, node)], self._tested_at()
         if not (due := {name for name in fit if self._is_due(now, group.nodes[name], tested_at[name])}):
+            return False
+        if (obstacle := self._obstacle(feed)) or not feed:
+            self._missed |= dict.fromkeys(due, obstacle)
             return False
         names: Sequence[str] = ()
         try:
@@ -67,8 +73,24 @@ class Retester:
                 await self._test(feed, names)
         except GpufleetError as error:
             self._tried_at |= dict.fromkeys(names or due, now)
+            self._missed |= dict.fromkeys(names or due, str(error))
             self._history.add_event(group.name, None, None, "warning", f"A retest did not run: {error}")
         return bool(names)
+
+    def missed(self) -> list[Finding]:
+        by_cause = defaultdict(list)
+        for name, cause in sorted(self._missed.items()):
+            by_cause[cause].append(name)
+        return [Finding.of("not-retested", f"{some_of(names)}: {cause}") for cause, names in by_cause.items()]
+
+    def _obstacle(self, feed: Feed | None) -> str:
+        """Says why no test may run now, if there is a reason."""
+        group = self._group
+        if not feed or self._session.feed is not feed:
+            return "the connection was lost"
+        if group.is_updating:
+            return "an update is under way"
+        return "a repair is under way" if any(map(group.incidents.is_repairing, group.nodes)) else ""
 
     def _is_fit(self, now: float, node: WatchedNode) -> bool:
         """A node whose host checks fail would only fail them again. One that only Slurm reaches has none."""
@@ -124,31 +146,33 @@ class Retester:
         # Recording waits until it is certain that no job has disturbed the test.
         test = asyncio.create_task(validate_selection(warnings, _only(subject.selection, names), options, record=False))
         try:
-            while not (is_wanted := await self._is_wanted(feed, names)) and not test.done():
+            while not (must_stop := await self._must_stop(feed, names)) and not test.done():
                 await asyncio.wait([test], timeout=_POLL_SECONDS)
         finally:
             await cancel_and_wait([test])
-        if is_wanted:
+        if must_stop:
             self._busy_at |= dict.fromkeys(names, time.time())
             self._history.add_event(group.name, None, None, "gave-way", f"The test of {some_of(names)} was stopped.")
         else:
             self._take(test.result(), names)
 
-    async def _is_wanted(self, feed: Feed, names: Sequence[str]) -> bool:
+    async def _must_stop(self, feed: Feed, names: Sequence[str]) -> bool:
         """Returns whether a job, an update or a repair needs the nodes. True if the target cannot be asked."""
-        group = self._group
-        if (
-            self._session.feed is feed
-            and not group.is_updating
-            and not any(map(group.incidents.is_repairing, group.nodes))
-        ):
-            with suppress(GpufleetError):
+        if not (cause := self._obstacle(feed)):
+            try:
                 return await feed.is_wanted(names)
+            except GpufleetError as error:
+                cause = str(error)
+        self._missed |= dict.fromkeys(names, cause)
         return True
 
     def _take(self, outcome: Outcome, names: Sequence[str]) -> None:
         group, now = self._group, time.time()
         record_validation(self._history, group.name, outcome, counts=True, is_whole=False)
+        self._missed = {name: cause for name, cause in self._missed.items() if name not in names}
+        for found in outcome.validation.findings:
+            if found.severity == "inconclusive" and found.code not in _NOT_IDLE:
+                self._missed |= dict.fromkeys([found.node] if found.node else names, summary([found]))
         tested = Inventory({name: NodeState(name) for name in names if name in group.nodes})
         for name, failures in decide(outcome, tested, {}).failures.items():
             group.nodes[name].faults.fail_test(now, failures)
