@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -212,5 +213,7 @@ def test_each_profile_passes_unaided_and_has_its_bad_port_named(gpufleet_sandbox
 
     status, result = validate()
     assert (status, result["bad_nodes"]) == (1, ["host-2"])
-    assert f"Port {PROFILES[profile].parts.compute[1].device}:1 is slow" in result["findings"][0]["message"]
+    named = re.match("Port (.*) is slow", result["findings"][0]["message"])[1].split(" or ")
+    assert f"{PROFILES[profile].parts.compute[1].device}:1" in named
+    assert len(named) == (4 if profile == "aws-p5" else 1)
     assert validate("--only", "host-0,host-1")[0] == 0

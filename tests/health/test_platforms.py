@@ -25,7 +25,7 @@ def test_two_healthy_nodes_pass_at_their_platforms_figure(profile, figure):
         ("oci-h100", "wrong-mtu:n1,nic=2", "roce-mtu", "mlx5_3:1 has an MTU of 1500"),
         ("oci-h100", "link-errors:n1,nic=2", "port-errors", "mlx5_3:1"),
         ("aws-p5", "missing-port:n1", "missing-port", "31 of its 32"),
-        ("aws-p5", "slow-nic:n1,nic=5", "slow-port", "rdmap96s0:1, rdmap97s0:1, rdmap98s0:1, rdmap99s0:1"),
+        ("aws-p5", "slow-nic:n1,nic=5", "slow-port", "rdmap96s0:1 or rdmap97s0:1 or rdmap98s0:1 or rdmap99s0:1"),
         ("aws-p5", "security-group:n1", "libfabric-error", "security group"),
         ("aws-p5", "tcp-fallback:n1", "tcp-fallback", "fi_info -p efa"),
         ("mi300x", "ecc-errors:n1,gpu=0", "ecc-errors", "GPU 3 has 2 uncorrected"),

@@ -57,6 +57,9 @@ class SlurmClusterTarget(SlurmTarget):
         # A job may not be allowed to read the kernel log. A pass would then clear an Xid that a pod had found there.
         unread = [found for found in outcome.validation.findings if found.code == "kernel-log-unread"]
         tested = set(outcome.validation.tested_nodes) - {found.node for found in unread}
+        if nodes.keys() <= set(outcome.validation.tested_nodes):
+            # Their counters have just been read under load.
+            hosts = HostChecks(self._api, replace(options, watch_seconds=0))
         if unread:
             outcome = outcome.amended(findings=tuple(it for it in outcome.validation.findings if it not in unread))
         return await hosts.add_to(outcome, {name: node for name, node in nodes.items() if name not in tested})

@@ -36,7 +36,9 @@ class Edits(SharedCluster):
 
     def oldest_first(self):
         names = {node.id: node.name for node in self.stack.state("gpu").nodes}
-        return [names[vm] for vm in self.stack.stored("node-group", "train-gpu").data["nodes"]]
+        # Crusoe's pool goes on listing a deleted VM for a while.
+        existing = {row["id"] for row in self.stack.left("vm")}
+        return [names[vm] for vm in self.stack.stored("node-group", "train-gpu").data["nodes"] if vm in existing]
 
     async def cordoned(self):
         return {node["metadata"]["name"] for node in await nodes(self.stack) if node["spec"].get("unschedulable")}

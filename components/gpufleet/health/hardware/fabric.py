@@ -27,7 +27,7 @@ class Rail:
 
     @property
     def name(self) -> str:
-        return ", ".join(port.name for port in (self.port, *self.others))
+        return " or ".join(port.name for port in (self.port, *self.others))
 
 
 @dataclass(frozen=True)
