@@ -1,5 +1,7 @@
 """Which edits may cost a node, and what is made of VMs that state does not know."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -285,3 +287,9 @@ def test_a_filesystem_that_the_cloud_has_moved_is_mounted_and_unmounted_by_its_n
     moved = with_inputs(live, inputs_of(edit(inputs=shared("server:/fs"))))
     assert "server:/fs" in mount_variables(access_to(moved).nodes[0], moved.volumes)
     assert make_plan(with_inputs(moved, inputs_of(LIVE))).alter["train-0"].detach == {"fs": "server:/fs"}
+
+
+def test_members_are_stored_as_one_string_and_read_in_either_form():
+    stored = LIVE.model_dump(mode="json", round_trip=True)
+    unpacked = stored | {"members": json.loads(stored["members"])}
+    assert [NodeSetState.model_validate(form).members for form in (stored, unpacked)] == [LIVE.members] * 2

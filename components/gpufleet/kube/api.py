@@ -9,19 +9,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
 import yaml
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from gpufleet.errors import GpufleetError, Unreachable
 
+if TYPE_CHECKING:
+    from aiohttp import ClientSession, ClientWebSocketResponse
+
 Object = dict[str, Any]
-WebSocket = aiohttp.ClientWebSocketResponse
 LONGEST_KUBECONFIG = 1_000_000
 _PAGE_SIZE = 500
-_TIMEOUT = aiohttp.ClientTimeout(total=90, sock_connect=10)
 _HEARTBEAT_SECONDS = 30
 _retried = retry(
     retry=retry_if_exception_type(Unreachable), wait=wait_exponential(0.25), stop=stop_after_attempt(4), reraise=True
@@ -37,7 +37,7 @@ class ApiError(GpufleetError):
 @asynccontextmanager
 async def connect(kubeconfig: str | bytes, folder: Path | None = None) -> AsyncIterator["Api"]:
     """Connects with the text of a kubeconfig, whose relative paths start at `folder`."""
-    # The import takes half a second, and most previews never connect.
+    # These imports and aiohttp's take half a second, and most previews never connect.
     from kubernetes_asyncio.client import Configuration
     from kubernetes_asyncio.client.rest import RESTClientObject
     from kubernetes_asyncio.config import ConfigException, kube_config
@@ -113,9 +113,12 @@ class Api:
     """Methods raise Unreachable when the server does not answer, and ApiError when it refuses."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, configuration: Any, log_in_again: Callable[[], Awaitable[None]]
+        self, session: "ClientSession", configuration: Any, log_in_again: Callable[[], Awaitable[None]]
     ) -> None:
+        from aiohttp import ClientTimeout
+
         self._session, self._configuration, self._log_in_again = session, configuration, log_in_again
+        self._timeout = ClientTimeout(total=90, sock_connect=10)
         self.server = str(configuration.host).rstrip("/")
 
     @_retried
@@ -151,12 +154,12 @@ class Api:
     async def delete(self, path: str, labels: Mapping[str, str] | None = None) -> None:
         await self._call("DELETE", path, params={"labelSelector": _selector(labels)} if labels else None)
 
-    async def execute(self, pod_path: str, command: Sequence[str], *, tty: bool = False) -> WebSocket:
+    async def execute(self, pod_path: str, command: Sequence[str], *, tty: bool = False) -> "ClientWebSocketResponse":
         """Starts a command in a pod. The first byte of each message is its channel."""
         query = [("stdin", "true"), ("stdout", "true"), ("tty", str(tty).lower())]
         query += [("command", word) for word in command]
         with self._network_errors():
-            link: WebSocket = await self._session.ws_connect(
+            link: ClientWebSocketResponse = await self._session.ws_connect(
                 f"{self.server}{pod_path}/exec",
                 params=query,
                 protocols=["v4.channel.k8s.io"],
@@ -169,7 +172,7 @@ class Api:
         options = self._options() | request
         options["headers"]["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
         with self._network_errors():
-            async with self._session.request(method, self.server + path, timeout=_TIMEOUT, **options) as reply:
+            async with self._session.request(method, self.server + path, timeout=self._timeout, **options) as reply:
                 is_json = reply.content_type == "application/json"
                 body = await (reply.json() if is_json else reply.text(errors="replace"))
         if reply.ok:
@@ -195,6 +198,8 @@ class Api:
 
     @contextmanager
     def _network_errors(self) -> Iterator[None]:
+        import aiohttp
+
         try:
             yield
         except aiohttp.WSServerHandshakeError as error:

@@ -18,12 +18,12 @@ from gpufleet.spec.cluster import pool_of, pool_prefix
 from gpufleet.spec.traits import cloud_traits
 from gpufleet.state import tokens
 from gpufleet.state.deployed_cost import BilledVm, Storage, vm_pools
-from gpufleet.state.node_set import Member, NodeSetState
+from gpufleet.state.node_set import Member, Members, NodeSetState
 from gpufleet.state.placement import VmKind
 from gpufleet.wording import grouped
 
 _BUILT_FROM = ("image", "boot_disk_gib", "purchase", "public_ip", "partition", "pools")
-_MEMBERS = TypeAdapter(dict[str, Member])
+_MEMBERS = TypeAdapter[dict[str, Member]](Members)
 
 
 def read_vm_cluster(nodes: Step, children: Children, impact: Impact) -> None:
@@ -69,7 +69,8 @@ def read_vm_cluster(nodes: Step, children: Children, impact: Impact) -> None:
     same_addresses = all(inputs[field] == nodes.old.get(field) for field in ("public_ip", "jump_host"))
     if same_addresses and (present, running) == (existed, ran):
         public = was_public
-    old_storage, new_storage = read_disks(name, children, nodes.old, inputs["names"] if wanted else (), impact)
+    old_state = {**nodes.old, "members": members}
+    old_storage, new_storage = read_disks(name, children, old_state, inputs["names"] if wanted else (), impact)
     old_prices, new_prices = prices_of(placement)
     had_local_disks = any(member.has_local_disks for member in members.values())
     has_local_disks = had_local_disks or bool(placement and placement.new.get("scratch"))

@@ -1,7 +1,7 @@
 """A node set's inputs and state."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, Json
 
@@ -12,7 +12,7 @@ from gpufleet.spec.machine import MachineType
 from gpufleet.spec.node_controls import NodeControls
 from gpufleet.spec.traits import cloud_traits
 from gpufleet.state.access import Access, jumps_through_a_node, node_pool
-from gpufleet.state.base import OptionalId, digest
+from gpufleet.state.base import AS_ONE_STRING, OptionalId, digest
 from gpufleet.state.orders import Repair
 from gpufleet.state.setup import SetupSettings
 from gpufleet.state.validation import StoredSettings
@@ -52,6 +52,9 @@ class Member(Record):
     """It was ordered with them, and they bill until it is replaced, with or without `scratch`."""
     swaps: int = 0
     """How often a spare has taken this VM's place."""
+
+
+Members = Annotated[dict[str, Member], *AS_ONE_STRING]
 
 
 class NodePool(Record):
@@ -177,7 +180,7 @@ class NodeSummary(Record):
 
 
 class NodeSetState(NodeSetInputs):
-    members: dict[str, Member]
+    members: Members
     strays: tuple[Node, ...] = ()
     """VMs that have the cluster's token and are not members, such as those that a killed run created."""
     forgone: tuple[str, ...] = ()

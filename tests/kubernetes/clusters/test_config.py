@@ -79,6 +79,13 @@ def test_a_stack_of_vms_imports_nothing_of_managed_kubernetes():
     assert not {"pulumi_kubernetes", *ours} & set(modules)
 
 
+def test_a_preview_of_slurm_imports_no_client():
+    modules = ", ".join(f"gpufleet.provider.kubernetes.{name}" for name in ("node_group", "slurm_startup", "helm"))
+    program = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"aiohttp", "asyncssh", "kubernetes_asyncio"} & set(loaded)
+
+
 def verdict(word, *bad):
     return {"verdict": word, "bad_nodes": [*bad], "findings": [], "tested_nodes": [], "simulated": False}
 

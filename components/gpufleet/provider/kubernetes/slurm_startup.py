@@ -1,8 +1,9 @@
 """Records whether Soperator's Slurm has started and has its users, and succeeds either way. A gate fails the deploy."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
 from gpufleet.findings.model import Finding, Validation, verdict_of
@@ -11,15 +12,15 @@ from gpufleet.kube.api import Api, connect
 from gpufleet.provider.kubernetes.kubeconfig import READ_SECONDS
 from gpufleet.provider.kubernetes.removal_guard import pending_removal_of
 from gpufleet.provider.kubernetes.repair.trials import Trials, drain_workers, give_back, read_trials
-from gpufleet.provider.kubernetes.slurm_users import JailUsers
 from gpufleet.provider.protocol.resource import Changes, Resource
 from gpufleet.provider.removal_guard import PendingRemoval
 from gpufleet.remote.ssh.host import SshHost
-from gpufleet.remote.ssh.pool import SshPool
 from gpufleet.state.node_group import NodeAddress
 from gpufleet.state.orders import read_orders
 from gpufleet.state.slurm_startup import StartupInputs, StartupState
-from gpufleet.targets.soperator import WorkerWatch, not_started
+
+if TYPE_CHECKING:
+    from gpufleet.provider.kubernetes.slurm_users import JailUsers
 
 _NO_ADDRESS = "No system node has an address to log in at: run `pulumi up --refresh`."
 _NO_GPUS = "Slurm was not waited for, since the nodes' GPUs have not passed their test."
@@ -40,12 +41,15 @@ class Startup(Resource[StartupInputs, StartupState]):
         if new.live and old.host_key and not read_orders().unattended:
             # The validation reports a login node that does not answer.
             with suppress(GpufleetError, TimeoutError):
-                async with asyncio.timeout(READ_SECONDS), SshPool() as pool:
-                    if not await JailUsers(pool, _login(new, old.address, old.host_key), new).are_current():
+                async with asyncio.timeout(READ_SECONDS), _jail_users(new, old.address, old.host_key) as users:
+                    if not await users.are_current():
                         return Changes().update(["users"])
         return Changes()
 
     async def apply(self, old: StartupState | None, new: StartupInputs) -> StartupState:
+        from gpufleet.remote.ssh.pool import SshPool
+        from gpufleet.targets.soperator import WorkerWatch, not_started
+
         address = login_address(new.system_nodes, old.address if old else None, private=new.private)
         if not address and not old:
             raise GpufleetError(_NO_ADDRESS)
@@ -81,11 +85,21 @@ class Startup(Resource[StartupInputs, StartupState]):
         )
 
     async def _set_up_users(self, new: StartupInputs, address: str, host_key: str) -> None:
-        async with SshPool() as pool:
-            await JailUsers(pool, _login(new, address, host_key), new).set_up(self.context.messages)
+        async with _jail_users(new, address, host_key) as users:
+            await users.set_up(self.context.messages)
 
     async def pending_removal(self, old: StartupState) -> PendingRemoval | None:
         return await pending_removal_of(old.kubeconfig, None, {id_: id_ for ids in old.workers.values() for id_ in ids})
+
+
+@asynccontextmanager
+async def _jail_users(new: StartupInputs, address: str, host_key: str) -> AsyncIterator["JailUsers"]:
+    # A preview needs no SSH, which is slow to import.
+    from gpufleet.provider.kubernetes.slurm_users import JailUsers
+    from gpufleet.remote.ssh.pool import SshPool
+
+    async with SshPool() as pool:
+        yield JailUsers(pool, _login(new, address, host_key), new)
 
 
 def _login(new: StartupInputs, address: str, host_key: str | None = None) -> SshHost:

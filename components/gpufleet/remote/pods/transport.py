@@ -9,12 +9,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePosixPath
-
-import aiohttp
+from typing import TYPE_CHECKING
 
 from gpufleet.concurrency import cancel_and_wait, run_concurrently
 from gpufleet.errors import Unreachable
-from gpufleet.kube.api import Api, Object, WebSocket
+from gpufleet.kube.api import Api, Object
 from gpufleet.kube.nodes import KubeNode
 from gpufleet.kube.pods import pod_path
 from gpufleet.remote.bash import WIND_DOWN_SECONDS, with_stop_pipe
@@ -23,6 +22,9 @@ from gpufleet.remote.pods.batch import GIVES_WAY, open_batch
 from gpufleet.remote.transport import Lines, Node, OnLine, collect, sending
 from gpufleet.spec.sharing import WHOLE_GPU
 from gpufleet.spec.task import Mount
+
+if TYPE_CHECKING:
+    from aiohttp import ClientWebSocketResponse
 
 PULL_SECONDS = 1200
 LEASE_SECONDS = 300
@@ -201,11 +203,11 @@ class Pods:
             )
 
 
-async def _read(link: WebSocket, node: str, on_output: Callable[[bytes], None]) -> int:
+async def _read(link: "ClientWebSocketResponse", node: str, on_output: Callable[[bytes], None]) -> int:
     """Passes on a command's output until it ends, and returns its exit status."""
     ending = b""
     async for message in link:
-        if message.type != aiohttp.WSMsgType.BINARY:
+        if not isinstance(message.data, bytes):
             continue
         channel, data = message.data[:1], message.data[1:]
         if channel == _STDOUT:
