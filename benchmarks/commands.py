@@ -23,6 +23,8 @@ QUICK_SECONDS = 5
 """A command that takes longer is run once."""
 LARGEST_GROUP = 100
 """On Nebius."""
+LARGEST_TESTED = 256
+"""A simulated node costs the sandbox 1.5 CPU-seconds a test, so larger clusters are deployed with no validation."""
 UP = "pulumi up --yes --skip-preview"
 FLEET = "type: fleet\nname: train\nnodes: 2\nresources: {gpu: 'H100:8'}\n"
 
@@ -70,6 +72,7 @@ def without_a_cluster(project: Project) -> None:
     (project.folder / "fleet.yml").write_text(FLEET)
     (project.folder / "floor.py").write_text("import typer\nfrom pydantic import BaseModel\n")
     floor = median(project, "{python} floor.py").seconds
+    show("gpufleet init", "", once(project, "gpufleet init new"), "Python with typer and pydantic", floor)
     for command in (
         "--help",
         "report nccl.log",
@@ -89,6 +92,7 @@ def engine_commands(project: Project, empty: Project, kind: str, nodes: int) -> 
         "pulumi preview --expect-no-changes": "pulumi preview",
         "gpufleet preview -s {stack}": "pulumi preview",
         f"{UP} --expect-no-changes": UP,
+        "gpufleet up -s {stack} --yes --skip-preview": UP,
         "pulumi refresh --yes --skip-preview": "pulumi refresh --yes --skip-preview",
     }.items():
         floor = median(empty, theirs).seconds
@@ -98,13 +102,8 @@ def engine_commands(project: Project, empty: Project, kind: str, nodes: int) -> 
 def stack_commands(project: Project, kind: str, nodes: int) -> None:
     floor = median(project, "pulumi stack export --show-secrets").seconds
     # A passive validation is inconclusive at best.
-    commands = {
-        "validate": 0,
-        "validate --passive --watch 1": 3,
-        "watch --once --watch 1": 0,
-        "status": 0,
-        "history": 0,
-    }
+    commands = {"validate": 0, "validate --passive --watch 1": 3, "watch --once --watch 1": 0, "status": 0}
+    commands = (commands if nodes <= LARGEST_TESTED else {"status": 0}) | {"history": 0}
     if kind == "vm":
         commands |= {"export ansible": 0, "run -c true": 0, "containers": 0, "ssh train-1 -- true": 0}
     for words, status in commands.items():
@@ -113,18 +112,29 @@ def stack_commands(project: Project, kind: str, nodes: int) -> None:
         show(f"{kind}: {command}", nodes, median(project, command, [status]), "pulumi stack export", floor)
 
 
+def repair_commands(project: Project, kind: str, nodes: int, boot: float) -> None:
+    for name in ("reboot", "replace"):
+        node = project.outputs()["nodes"][-1]["id"]
+        timing = once(project, f"gpufleet {name} {node} -s {{stack}} --yes --skip-preview")
+        show(f"{kind}: gpufleet {name}", nodes, timing, "One boot", boot)
+
+
 def life(folder: Path, kind: str, nodes: int, boot: float) -> None:
     with Sandbox(folder / "sandbox") as sandbox:
         sandbox.restart(boot=boot)
         spec = spec_of(kind, "crusoe" if kind == "vm" else "nebius", nodes)
+        is_tested = nodes <= LARGEST_TESTED
+        spec |= {} if is_tested else {"validation": False}
         project = Project(sandbox, folder / "ours", list_packages=True).configure(train=spec)
         empty = Project(sandbox, folder / "empty", "sandbox-empty", list_packages=True).program("import pulumi")
         once(empty, UP)
         # A node group cannot be made before its control plane runs.
         floor = ("One boot", boot) if kind == "vm" else ("Two boots", 2 * boot)
-        show(f"{kind}: from nothing to a proven cluster", nodes, once(project, UP), *floor)
+        goal = "a proven cluster" if is_tested else "a cluster that is set up"
+        show(f"{kind}: from nothing to {goal}", nodes, once(project, UP), *floor)
         engine_commands(project, empty, kind, nodes)
         stack_commands(project, kind, nodes)
+        repair_commands(project, kind, nodes, boot)
         destroy = "pulumi destroy --yes --skip-preview"
         show(f"{kind}: {destroy}", nodes, once(project, destroy), "An empty program", once(empty, destroy).seconds)
 

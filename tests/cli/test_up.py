@@ -63,6 +63,14 @@ def test_a_failed_deploy_ends_with_the_bad_node_and_the_cost(stack):
     assert not [line for line in lines if "warning:" in line or "Outputs:" in line]
 
 
+def test_an_override_that_the_program_would_ignore_is_refused(stack):
+    stack.configure(train=cluster()).program(
+        f"from gpufleet import VmCluster, VmClusterArgs\nVmCluster('train', VmClusterArgs(**{cluster()}))"
+    )
+    stack.run("gpufleet", "up", "-s", stack.name, "--yes", "--set", "nodes=1").fails("--set would be ignored")
+    assert not stack.vms()
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("faults", "fields", "verdict"),

@@ -173,6 +173,7 @@ def test_a_filesystem_that_the_user_brings_is_no_purchase():
         new = {"name": "home", "size_gib": 1024, "keep": True, "holders": ["*"], "existing": existing}
         volume = step("create", "gpufleet:disk_set:DiskSet", "train-disk-home", None, new)
         summary = summary_of(volume, nodes("same", FOUR, node_inputs(4)))
+        assert ("mounts 1 existing home filesystem" in summary.model_dump_json()) == bool(existing)
         return summary.after.hourly_usd - summary.before.hourly_usd
 
     assert added_cost({"*": "filesystem-1"}) == 0 < added_cost({})

@@ -31,7 +31,7 @@ DISK = {"name": "data", "size": 10}
         ({"scratch": "/mnt/data", "disks": [DISK]}, "scratch: /mnt/data overlaps /mnt/data"),
         ({"scratch": "/mnt", "filesystems": [DISK]}, "scratch: /mnt overlaps /mnt/data"),
         ({"scratch": "/mnt/data/tmp", "disks": [DISK]}, "overlaps /mnt/data"),
-        ({"jump_host": "train-login-2"}, "they are train-0 to train-1, train-login-0 to train-login-1, "),
+        ({"jump_host": "train-login-2"}, "only train-0 to train-1, train-login-0 to train-login-1, "),
         ({"jump_host": "train-logn-0"}, "jump_host: there is no node"),
         ({"jump_host": "login"}, "jump_host: there is no node"),
         ({"jump_host": "login-0"}, "jump_host: there is no node"),

@@ -182,6 +182,19 @@ def test_mounts_follow_the_volumes_and_one_in_use_stays(start):
 
 
 @pytest.mark.extended
+def test_an_adopted_vm_keeps_the_mounts_of_its_earlier_cluster(start):
+    with start(machine(volumes=SHARES)) as (cluster, nodes):
+        assert nodes.set_up(share("/theirs", "one")) == []
+        cluster.out("echo kept >/theirs/file")
+        nodes.adopted = tuple(nodes.addresses)
+        [problem] = nodes.set_up(share("/theirs", "two"))
+        assert "something else is mounted on /theirs" in problem.message
+        for mount in ("/ours", "/moved"):
+            assert nodes.set_up(share(mount, "two")) == []
+            listed = cluster.out("cat /theirs/file; awk '/virtiofs/ {print $2}' /etc/fstab")
+            assert listed.split() == ["kept", mount, "/theirs"]
+
+
 def test_scratch_through_a_reboot_a_stop_a_move_and_its_removal(start):
     node = machine(volumes=LOCAL)
     look = "cat /var/lib/docker/images /var/lib/docker/volumes/*; findmnt -rno SOURCE -M /var/lib/docker; ls /scratch/"

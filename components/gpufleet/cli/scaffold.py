@@ -37,7 +37,8 @@ def write_project(folder: Path, project: str, cloud: str) -> list[str]:
     if taken := [name for name in (*files, "Pulumi.yml") if os.path.lexists(folder / name)]:
         raise GpufleetError(
             f"{folder.resolve()} already has {', '.join(taken)}, so nothing was written. Give another folder. To use "
-            "gpufleet in an existing project, copy `plugins/` and the `plugins` key of Pulumi.yaml from a new one."
+            "gpufleet in an existing project, add `plugins: {providers: [{name: gpufleet, path: .venv/bin}]}` to "
+            "its Pulumi.yaml."
         )
     (folder / LAUNCHER).parent.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

@@ -43,6 +43,8 @@ def read_disks(
         after.add(
             sizes | {holder: max(sizes.get(holder, 0), step.shown("size_gib")) for holder in wanted}, step.shown("type")
         )
+        if step.op == "create" and isinstance(existing := step.new.get("existing"), dict) and existing:
+            impact.note("disks", cluster, f"mounts {counted(len(existing), f'existing {what}')}")
         if step.op == "update":
             for text in _edits(step.old, step.new, what):
                 impact.note("disks", cluster, text)

@@ -7,6 +7,7 @@ import pulumi
 
 from gpufleet.clouds.model import NO_TAGS, Record, Site, Subnet
 from gpufleet.program.support.dropped_clusters import displaced_by
+from gpufleet.program.support.overrides import refuse_unread_overrides
 from gpufleet.program.support.plugin_resource import PluginResource, State, child, if_set, is_live, late, plain
 from gpufleet.spec.cloud import CloudSpec
 from gpufleet.spec.storage import AttachedFilesystem, DiskSpec
@@ -45,6 +46,10 @@ class Cluster(pulumi.ComponentResource, Generic[NodeType]):
     claim: PluginResource[ClaimState]
     network: PluginResource[NetworkState]
     disk_sets: dict[str, PluginResource[DiskSetState]]
+
+    def __init__(self, token: str, name: str, opts: pulumi.ResourceOptions | None) -> None:
+        refuse_unread_overrides(name)
+        super().__init__(token, name, None, opts)
 
     def _child(
         self,

@@ -12,6 +12,7 @@ from gpufleet.program.support.args import ArgsError, cloud_name
 from gpufleet.program.support.dropped_clusters import check_dropped
 from gpufleet.program.support.gate import any_gate_fails
 from gpufleet.program.support.outputs import deferred
+from gpufleet.program.support.overrides import note_config_read
 from gpufleet.program.support.plugin_resource import PluginResource
 from gpufleet.program.support.secret_config import read_with_secrets
 from gpufleet.program.support.stack_outputs import stack_outputs
@@ -46,6 +47,7 @@ KINDS = {
 
 def read_clusters() -> dict[str, Spec]:
     """Reads and checks every cluster in the stack's config."""
+    note_config_read()
     config = pulumi.Config()
     written = config.get_object("clusters")
     if not isinstance(written, dict):

@@ -176,8 +176,12 @@ class ClusterSpec(NodeControls):
             raise ValueError("disks and filesystems each need a name of their own")
         if len({volume.mount_point for volume in volumes}) < len(volumes):
             raise ValueError("disks and filesystems each need a mount of their own")
-        if self.adopt and (self.management_key is None or self.cloud.subnet is None):
-            raise ValueError("adopt needs `cloud.subnet`, where the VMs are, and a `management_key` that they accept")
+        needs = {
+            "`cloud.subnet`, where the VMs are": self.cloud.subnet,
+            "a `management_key` that the VMs accept": self.management_key,
+        }
+        if self.adopt and (missing := [text for text, value in needs.items() if value is None]):
+            raise ValueError(f"adopt needs {', and '.join(missing)}")
         if len(set(self.adopt.values())) < len(self.adopt):
             raise ValueError("adopt names one VM for two nodes")
         return self

@@ -42,7 +42,8 @@ def command(
     path = find_history(context.params)
     if not path.exists():
         raise GpufleetError(
-            f"there is no history in {path}. `gpufleet watch` starts one. For another user's, give --history FILE."
+            f"there is no history in {path}. `gpufleet validate`, `watch` and `repair` start one, and `up` does not. "
+            "For another user's, give --history FILE."
         )
     if html and html.resolve() == path.resolve():
         raise GpufleetError(f"--html: {html} is the history itself. Give another file.")

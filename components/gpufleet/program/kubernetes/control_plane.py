@@ -49,7 +49,7 @@ def problems_of(group: PluginResource[GroupState]) -> pulumi.Output[list[Any]]:
 
 class ClusterBase(Cluster[GroupNode]):
     def __init__(self, name: str, args: KubernetesSpec, opts: pulumi.ResourceOptions | None) -> None:
-        super().__init__(tokens.KUBERNETES_CLUSTER, name, None, opts)
+        super().__init__(tokens.KUBERNETES_CLUSTER, name, opts)
         self.args, self._may_rebuild = args, rebuild_permission(args)
         self.layout = self._last_layout = self._add_layout(self, name, args.node_groups)
         layout = self.layout.state

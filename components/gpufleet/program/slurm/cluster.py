@@ -59,7 +59,7 @@ class SlurmCluster(Cluster[GroupNode]):
         gate_after: pulumi.Input[Any] = None,
     ) -> None:
         _check(cloud_name(name), args, cluster)
-        super().__init__(tokens.SLURM_CLUSTER, name, None, with_secrets(opts, args))
+        super().__init__(tokens.SLURM_CLUSTER, name, with_secrets(opts, args))
         if not (args.ssh_keys or args.users):
             pulumi.log.warn("ssh_keys lists no key, so only gpufleet can log in", self)
         self._args = args

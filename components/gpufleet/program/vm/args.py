@@ -129,7 +129,7 @@ def _check_exist(field: str, mentioned: list[str], pools: list[list[str]], which
     known = {name for names in pools for name in names}
     if unknown := [name for name in mentioned if name not in known]:
         ranges = ", ".join(names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}" for names in pools)
-        raise ArgsError(f"{field}: there is no node {unknown[0]!r}{which}: they are {ranges}")
+        raise ArgsError(f"{field}: there is no node {unknown[0]!r}{which}, only {ranges}: correct or remove it")
 
 
 def _looks_like_a_node(cluster: str, host: str, pools: Collection[str]) -> bool:

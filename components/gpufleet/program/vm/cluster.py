@@ -61,7 +61,7 @@ class VmCluster(Cluster[VmNode]):
     ) -> None:
         check_node_names(cloud_name(name), args)
         claim_node_names(name, args)
-        super().__init__(tokens.VM_CLUSTER, name, None, with_secrets(with_protect(opts, args.protect), args))
+        super().__init__(tokens.VM_CLUSTER, name, with_secrets(with_protect(opts, args.protect), args))
         self._args = args
         self._volumes: list[DiskSpec | FilesystemSpec] = [*args.disks, *args.filesystems]
         self.placement = self._child(tokens.PLACEMENT, "placement", placement_inputs(name, args), PlacementState)

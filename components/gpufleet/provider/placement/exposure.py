@@ -36,7 +36,8 @@ async def refuse_open_subnet(context: Context, cloud: Cloud, spec: PlacementInpu
         if not any(IPv4Network(source, strict=False).subnet_of(network) for network in allowed)
     ]
     if wider and not spec.cloud.accept_open_subnet:
+        without = "" if spec.adopted_ids else "leave `subnet` out to get a closed network, "
         raise GpufleetError(
             f"cloud.subnet: the firewall of {subnet.name} lets in {name_list(wider)}, which `allow_from` does not: "
-            "narrow its rules, leave `subnet` out to get a closed network, or set `cloud.accept_open_subnet: true`"
+            f"narrow its rules, {without}or set `cloud.accept_open_subnet: true`"
         )

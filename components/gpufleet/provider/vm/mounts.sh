@@ -136,7 +136,13 @@ unmount_volumes() {
     forget_old_mounts
 }
 
-# Unmounts what has moved or is gone. Sets `kept` to the lines of volumes that wait to be detached.
+# is_from_another_cluster SOURCE TARGET: an adopted VM may have been another cluster's, whose volumes it still uses.
+is_from_another_cluster() {
+    [[ $is_adopted == yes && " ${sources[*]} ${leaving[*]} " != *" $1 "* && " ${sources[*]} " != *":${1#*:} "* ]] &&
+        [[ $1 != /dev/* || -e $1 ]] && mountpoint -q "$2"
+}
+
+# Unmounts what has moved or is gone. Sets `kept` to the lines of volumes that wait to be detached, or are not ours.
 unmount_stale() {
     local source target rest index stale=()
     kept=""
@@ -145,7 +151,8 @@ unmount_stale() {
             # An NFS export is the same on each of its servers.
             if [[ ${sources[index]#*:} == "${source#*:}" && ${targets[index]} == "$target" ]]; then continue 2; fi
         done
-        if [[ " ${leaving[*]} " == *" $source "* && " ${targets[*]} " != *" $target "* ]]; then
+        if [[ " ${leaving[*]} " == *" $source "* && " ${targets[*]} " != *" $target "* ]] ||
+            is_from_another_cluster "$source" "$target"; then
             kept+="$source $target $rest"$'\n'
         else
             refuse_if_busy "$target"

@@ -138,6 +138,7 @@ class NodeSetup:
                 # A rollout decides when a node gets a new script.
                 run_script=node.script == script,
                 may_install=self.installer.may_install_on(node.name) and not node.quarantined,
+                is_adopted=not self.installer.may_install_on(node.name),
                 may_disturb=node.name in may_disturb,
             )
             try:

@@ -102,7 +102,7 @@ class Repairs:
         is_way_in = vms.state().jump_node() in (*deleted, *made_earlier)
         if is_way_in:
             await add()
-        await rollout.replace([*old], "an order names them")
+        await rollout.replace([*old], "a replacement was asked for")
         if not is_way_in:
             await add()
         ids = {order.node_id for order in orders.values()}
