@@ -7,7 +7,8 @@ from typing import Literal
 from gpufleet_sandbox.errors import SandboxError
 
 SYNTAX = (
-    "NAME[:NODE][,OPTION=VALUE]... NODE is a cloud id or a name. Options, where a fault lists them: "
+    "NAME[:NODE][,OPTION=VALUE]... NODE is a VM's id or name, for a Slurm worker too. "
+    "Options, where a fault lists them: "
     "nic counts compute ports and gpu GPUs, from 0 (default 3); loss, chance and spread are percentages; "
     "severity is fatal (the default) or nonfatal; rate counts errors a second; every and due are in seconds. "
     "Any fault takes after=SECONDS and for=SECONDS. A node's fault follows its name, unless it has until=reboot, "

@@ -46,6 +46,14 @@ def describe_hosts(folder: Path, boards: Sequence[Board]) -> list[Machine]:
     return hosts
 
 
+def note_board(folder: Path, host: Machine) -> bool:
+    """Record the host's board, and return whether the last run gave it another."""
+    file, board = folder / f"{host.id}.board", repr(host.board)
+    is_other = file.exists() and file.read_text() != board
+    file.write_text(board)
+    return is_other
+
+
 def ssh_config(folder: Path, hosts: Sequence[Machine]) -> str:
     """Build the hosts' SSH config.
 

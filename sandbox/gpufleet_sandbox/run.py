@@ -19,7 +19,7 @@ from gpufleet_sandbox.context import CloudContext
 from gpufleet_sandbox.control_server import serve_control
 from gpufleet_sandbox.errors import SandboxError
 from gpufleet_sandbox.faults import CONSOLE_ACTIONS, Fault
-from gpufleet_sandbox.hosts import describe_hosts, ssh_config
+from gpufleet_sandbox.hosts import describe_hosts, note_board, ssh_config
 from gpufleet_sandbox.kubernetes.charts import CHARTS
 from gpufleet_sandbox.nodes.machine import Board, Machine
 from gpufleet_sandbox.nodes.machines import Machines
@@ -67,6 +67,8 @@ async def sandbox(
         hosts = describe_hosts(folder / "hosts", boards)
         machines.write_ssh_client_files(home, programs, ssh_config(folder / "hosts", hosts) if hosts else "")
         for host in hosts:
+            if note_board(folder / "hosts", host):
+                await machines.reinstall(host.id)
             await machines.resume(host)
 
         environment = prepare_backend(folder) | {

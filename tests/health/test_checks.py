@@ -52,7 +52,7 @@ def test_no_check_passes_without_an_unreachable_node():
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("hung-node:n1", "n1: node-hung"), ("no-fabric-manager:n1", "n1: node-failed")]
+    ("fault", "reason"), [("hung-node:n1", "n1: node-hung"), ("no-fabric-manager:n1", "n1: fabric-manager-down")]
 )
 def test_tests_that_left_a_bad_node_out_have_not_passed(fault, reason):
     not_run = having("not-run", prove(cluster(fault, board=A100), A100))

@@ -48,6 +48,12 @@ def test_the_bad_node_is_named_in_its_platforms_words(profile, fault, code, word
 
 
 @pytest.mark.parametrize(("fault", "code"), [("security-group", "libfabric-error"), ("tcp-fallback", "tcp-fallback")])
+def test_a_nodes_cause_comes_before_its_symptoms(fault, code):
+    findings = on("aws-p5", f"{fault}:n1", level="standard").findings
+    assert [it.code for it in findings if it.severity == "fail"] == [code, "node-failed"]
+
+
+@pytest.mark.parametrize(("fault", "code"), [("security-group", "libfabric-error"), ("tcp-fallback", "tcp-fallback")])
 def test_what_all_of_efa_shares_blames_no_node(fault, code):
     validation = on("aws-p5", fault)
     assert (validation.verdict, validation.bad_nodes, (code, None) in found(validation)) == ("fail", (), True)

@@ -60,6 +60,11 @@ def test_a_time_out_alone_blames_nobody():
     assert "`gpufleet validate gpu-0,gpu-1`" in judgement.findings[0].remedy
 
 
+def test_an_excerpt_with_no_sign_of_a_job_still_gives_the_command():
+    findings = judge(warn("gpu-1", "NET/IB : Got completion with error 12, opcode 0")).findings
+    assert "`gpufleet validate gpu-1`" in findings[-1].remedy
+
+
 def test_the_earlier_of_two_errors_is_first():
     late = warn("gpu-0", "NET/IB: Got completion from peer 192.0.2.2<4> with status=12 opcode=0", second=9)
     early = warn("gpu-1", "NET/IB : mlx5_3:1 Got async event : port error", second=1)

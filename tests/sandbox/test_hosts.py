@@ -41,3 +41,11 @@ def test_only_root_reads_product_data_and_the_kernel_log(sandbox):
 def test_like_hosts_share_their_sysfs(sandbox):
     where = "stat -c %i /sys/class/infiniband"
     assert len({on(sandbox, f"host-{number}", where)[0] for number in (1, 2, 3)}) <= 2
+
+
+def test_a_host_keeps_its_files_until_it_gets_another_profile(gpufleet_sandbox):
+    seen = []
+    for profile in ("dgx-h100", "dgx-h100", "mi300x"):
+        gpufleet_sandbox.restart(hosts=f"{profile}:1")
+        seen.append(on(gpufleet_sandbox, "host-0", "test -e /opt/rocm/bin/amd-smi && echo amd; ls ~; touch ~/mine"))
+    assert [("mine" in lines, "amd" in lines) for lines in seen] == [(False, False), (True, False), (False, True)]

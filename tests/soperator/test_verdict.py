@@ -39,6 +39,11 @@ def test_a_worker_is_its_vm_and_is_checked_without_the_queue(stack):
     stack.configure(train=cluster).up().succeeds()
     node = stack.outputs()["workers"][1]["node"]
 
+    def kernel_log():
+        checked = stack.sandbox.run("gpufleet", "validate", "-s", stack.name, "--json", cwd=stack.folder)
+        return next(it["status"] for it in json.loads(checked.stdout)["checks"] if it["name"] == "kernel-log")
+
+    assert kernel_log() == "passed"
     stack.sandbox.restart("busy-gpus", f"xid:{node}")
     checked = stack.sandbox.run("gpufleet", "validate", "-s", stack.name, "--passive", "--json", cwd=stack.folder)
     assert json.loads(checked.stdout)["bad_nodes"] == ["h100-1"], checked.stderr
@@ -50,6 +55,13 @@ def test_a_worker_is_its_vm_and_is_checked_without_the_queue(stack):
     stack.configure(train=cluster | UPGRADE).up().fails("h100-0, h100-1 [gpus-busy]")
     assert validation(stack)["verdict"] == "inconclusive"
     assert set(validation(stack)["tested_nodes"]) == set(stack.ids().values())
+
+
+def test_the_partner_of_a_bad_worker_is_not_asked_to_reach_it_over_ssh(stack):
+    stack.configure(train=slurm()).up().succeeds()
+    stack.sandbox.add_faults(f"missing-gpu:{stack.outputs()['workers'][1]['node']},on=host")
+    checked = stack.sandbox.run("gpufleet", "validate", "-s", stack.name, "--json", cwd=stack.folder)
+    assert (json.loads(checked.stdout)["bad_nodes"], "no peer over TCP" in checked.stdout) == (["h100-1"], False)
 
 
 def test_a_slurm_that_has_not_started_leaves_no_group_skipped(stack):

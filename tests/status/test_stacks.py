@@ -82,7 +82,7 @@ def test_kubernetes_and_slurm(stack, tmp_path, name):
     outputs = json.loads(stack.pulumi("stack", "output", "clusters", "--json", "--show-secrets").text)
     kubeconfig.write_text(outputs[only["name"]]["kubeconfig"])
     if only["kind"] == "slurm":
-        stack.on("login", f"scontrol update NodeName={first['name']} State=DRAIN Reason=cable")
+        stack.on(f"{only['name']}-login", f"scontrol update NodeName={first['name']} State=DRAIN Reason=cable")
     else:
         stack.run("kubectl", f"--kubeconfig={kubeconfig}", "cordon", first["name"]).succeeds()
     stack.sandbox.restart("read-only")

@@ -1,4 +1,4 @@
-"""`--once --retest` says so when a test that was due did not happen."""
+"""`--once` says which tests under load are missing."""
 
 from types import SimpleNamespace
 
@@ -8,8 +8,9 @@ from gpufleet.errors import Unreachable
 from gpufleet.findings.model import Finding, Validation
 from gpufleet.state.activity import Activity
 from gpufleet.watch import retest
+from gpufleet.watch.last_tests import never_tested
 from gpufleet.watch.once import result_of
-from tests.watch.model import Watched
+from tests.watch.model import Vm, Watched
 
 pytestmark = pytest.mark.anyio
 
@@ -37,7 +38,7 @@ async def result(watched, monkeypatch, *findings, wanted=False):
     feed.wanted = wanted
     retester = retest.Retester(SimpleNamespace(group=watched.group, feed=feed), watched.history, 1, all_at_once=True)
     await retester.test_due()
-    watched.group.not_retested = retester.missed()
+    watched.group.untested = retester.missed()
     found = result_of([watched.group.view()])
     return found.verdict, [it.message for it in found.findings]
 
@@ -60,3 +61,11 @@ async def test_a_test_without_a_result(monkeypatch, code, verdict):
 
 async def test_a_job_that_takes_the_nodes_is_no_doubt(monkeypatch):
     assert await result(Watched(3).run(30), monkeypatch, wanted=True) == ("pass", [])
+
+
+def test_a_node_that_its_group_has_made_is_pointed_out_until_it_is_tested():
+    watched = Watched(2).deploy(proven=["n0", "n1"], ago=60)
+    watched.vms["n2"] = Vm("n2")
+    assert [found.node for found in never_tested(watched.run(30).group, watched.history)] == ["n2"]
+    watched.history.set_results(watched.group.name, {"n2": ("id-n2", [])})
+    assert never_tested(watched.group, watched.history) == []

@@ -120,8 +120,16 @@ def _sections(status: Status) -> list[list[Line]]:
         [("incident", _incident(it, status.at)) for it in incidents],
         [("repeats", some_of(f"{it.node} ({it.incidents} incidents)" for it in status.repeat_offenders))]
         * bool(status.repeat_offenders),
+        _next_steps(nodes),
         [("not asked", line) for line in dict.fromkeys(line for it in clusters for line in it.not_asked)],
     ]
+
+
+def _next_steps(nodes: Sequence[NodeStatus]) -> list[Line]:
+    states = {node.state for node in nodes}
+    steps = ["`gpufleet repair NODE` for a bad or missing node"] if states & {"bad", "missing"} else []
+    steps += ["`gpufleet validate` for an unproven node"] if "unproven" in states else []
+    return [("next", ", and ".join(steps))] if steps else []
 
 
 def _incident(incident: Incident, now: datetime) -> str:

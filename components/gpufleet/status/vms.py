@@ -11,7 +11,7 @@ from gpufleet.state.clusters import NodeGroup
 from gpufleet.status.reader import Reader
 from gpufleet.status.sighting import SeenNode, Sighting
 
-_ELSEWHERE = "The nodes, for failures that another machine found"
+_ELSEWHERE = "The nodes themselves. `gpufleet watch --once` checks them, and reads what other machines found"
 
 
 async def see_vms(reader: Reader, group: NodeGroup, access: Access) -> Sighting:
@@ -53,4 +53,4 @@ async def _records(reader: Reader, group: NodeGroup, access: Access, vms: Mappin
         return await see_hosts(reader, hosts)
     # This machine may well be outside the ranges, and a firewall then gives no answer at all.
     seen = await see_hosts(reader, hosts, reader.seconds / 5)
-    return Sighting({}, not_asked=[f"{_ELSEWHERE}: they did not let this one in"]) if seen.not_read else seen
+    return Sighting({}, not_asked=[_ELSEWHERE]) if seen.not_read else seen

@@ -1,11 +1,11 @@
 """The host checks on Kubernetes nodes. They take no GPU, so they can run on busy and shared nodes."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
-from gpufleet.findings.model import Finding, verdict_of, worst_first
+from gpufleet.findings.model import CheckResult, Finding, verdict_of, worst_first
 from gpufleet.health.outcome import Outcome
 from gpufleet.kube.api import Api
 from gpufleet.kube.nodes import KubeNode
@@ -66,7 +66,9 @@ class HostChecks:
         verdict = before.verdict if verdict_of(added) == "pass" else verdict_of(findings)
         shown = [replace(node, status="bad") if node.name in bad else node for node in outcome.report.nodes]
         outcome = replace(outcome, report=replace(outcome.report, nodes=shown))
-        return outcome.amended(verdict=verdict, findings=findings, bad_nodes=(*before.bad_nodes, *bad))
+        on_all = checked is not None and {it.name for it in shown} <= {it.name for it in checked.report.nodes}
+        checks = _merged(before.checks, checked.validation.checks if checked else (), on_all=on_all)
+        return outcome.amended(verdict=verdict, findings=findings, bad_nodes=(*before.bad_nodes, *bad), checks=checks)
 
     def _open_pods(self, nodes: NamedNodes, image: str | None = None) -> AbstractAsyncContextManager[Pods]:
         image = image or self.options.settings.container_image or SMALL_IMAGE
@@ -86,6 +88,13 @@ async def reach_nodes(
     async with open_host_pods(api, [*ready.values()], SMALL_IMAGE, {}, namespace) as pods:
         problems |= {name: pods.problems[node.name] for name, node in ready.items() if node.name in pods.problems}
         yield Reached(Routed(_routes(pods, ready)), problems)
+
+
+def _merged(first: Sequence[CheckResult], second: Sequence[CheckResult], *, on_all: bool) -> tuple[CheckResult, ...]:
+    """A failure in the second run counts. Its pass fills a gap in the first only if it ran `on_all` nodes."""
+    later = {check.name: check for check in second}
+    wins = {("passed", "failed"), ("not-run", "failed"), *([("not-run", "passed")] if on_all else [])}
+    return tuple(later[it.name] if (it.status, later.get(it.name, it).status) in wins else it for it in first)
 
 
 def _routes(pods: Pods, nodes: NamedNodes) -> Routes:

@@ -34,7 +34,8 @@ class Group:
         self.connection = Connection(self.name, history, now)
         self.needs_listing_from = -math.inf
         """A decision waits for a reading of the stack and the roster that begins after this time."""
-        self.not_retested: list[Finding] = []
+        self.untested: list[Finding] = []
+        """What `--once` has to say of the tests under load."""
         self._memories, self._warnings = Memories(self.name, history), Warnings(self.name, history)
         self._baselines = Baselines()
         self._showing: dict[str, list[Finding]] = {}
@@ -101,7 +102,7 @@ class Group:
     def view(self) -> GroupView:
         shared = self.incidents.open.get(None)
         findings = [found for found in shared.findings if not found.node] if shared else []
-        findings += [*self.connection.findings, *self._baselines.doubts, *self.not_retested]
+        findings += [*self.connection.findings, *self._baselines.doubts, *self.untested]
         nodes = tuple(map(self._view, self.nodes.values()))
         return GroupView(self.name, nodes, worst_first(dict.fromkeys(findings)), self.connection.is_up)
 

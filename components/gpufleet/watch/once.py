@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from gpufleet.findings.model import Finding, Validation, verdict_of, worst_first
+from gpufleet.history.store import History
+from gpufleet.watch.last_tests import never_tested
 from gpufleet.watch.node import WatchedNode
 from gpufleet.watch.retest import Retester
 from gpufleet.watch.session import Session
@@ -19,8 +21,8 @@ _RESULTS_SECONDS = 3
 
 
 class Once:
-    def __init__(self, session: Session, seconds: float) -> None:
-        self._session, self._group, self._seconds = session, session.group, seconds
+    def __init__(self, session: Session, history: History, seconds: float) -> None:
+        self._session, self._group, self._history, self._seconds = session, session.group, history, seconds
 
     async def run(self, retester: Retester | None) -> None:
         """Reads every node twice, `seconds` apart, and waits for the faults that need a second look."""
@@ -36,7 +38,7 @@ class Once:
         while retester and await retester.test_due():
             await asyncio.sleep(_RESULTS_SECONDS)
             await self._read_again()
-        group.not_retested = retester.missed() if retester else []
+        group.untested = [*(retester.missed() if retester else ()), *never_tested(group, self._history)]
         await self._until(_DOUBT_SECONDS, lambda: not any(map(self._is_in_doubt, group.nodes.values())))
         if feed := self._session.feed:
             await self._session.record(feed, at_once=True)
@@ -81,7 +83,7 @@ def result_of(views: Sequence[GroupView], *, may_be_empty: bool = False) -> Vali
     """`pass` says that nothing is wrong as far as the host checks can tell. What was not read is not healthy."""
     findings = [found for view in views for found in view.findings]
     for view in views:
-        if not view.connected and not view.findings:
+        if not view.connected and verdict_of(view.findings) == "pass":
             findings.append(Finding.of("watch-cut-off", f"The nodes of {view.name} did not answer."))
         elif not (view.nodes or view.findings or may_be_empty):
             findings.append(Finding.of("no-nodes", variant="kubernetes"))

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 
 from gpufleet.clouds.context import WarningsOnly
 from gpufleet.concurrency import cancel_and_wait
@@ -21,6 +20,7 @@ from gpufleet.targets.base import ValidationOptions
 from gpufleet.targets.feeds.base import Feed
 from gpufleet.targets.opening import Selection
 from gpufleet.targets.validation import validate_selection
+from gpufleet.watch.last_tests import NEVER, has_joined_since_update, last_tests
 from gpufleet.watch.node import WatchedNode
 from gpufleet.watch.session import Session
 from gpufleet.wording import some_of
@@ -59,7 +59,8 @@ class Retester:
         """Tests some of the nodes that are due. Returns whether there were any."""
         feed, group, now = self._session.feed, self._group, time.time()
         self._busy_at |= {name: now for name, node in group.nodes.items() if node.is_busy}
-        fit, tested_at = [name for name, node in group.nodes.items() if self._is_fit(now, node)], self._tested_at()
+        fit = [name for name, node in group.nodes.items() if self._is_fit(now, node)]
+        tested_at = last_tests(group, self._history)
         if not (due := {name for name in fit if self._is_due(now, group.nodes[name], tested_at[name])}):
             return False
         if (obstacle := self._obstacle(feed)) or not feed:
@@ -104,29 +105,10 @@ class Retester:
         awaits_test = any(fault.needs_test and fault.seen_at > tested_at + 60 for fault in node.faults.open())
         may_retry = now - self._tried_at.get(node.member.name, -math.inf) >= self._retry_seconds
         if self._every == NEW_NODES_ONLY:
-            return may_retry and tested_at == -math.inf and self._is_new(node)
+            # An older reading of the stack would not show an update that has made the node, and is about to test it.
+            is_current = self._group.subject.read_at >= node.connected_at
+            return may_retry and is_current and tested_at == NEVER and has_joined_since_update(self._group, node)
         return may_retry and (awaits_test or now - tested_at >= self._every)
-
-    def _is_new(self, node: WatchedNode) -> bool:
-        """Returns whether it has joined since the last update, in a group that updates test."""
-        id_, subject = node.member.id, self._group.subject
-        # An older reading of the stack would not show an update that has made the node, and is about to test it.
-        if not (id_ and subject.selection.group) or subject.read_at < node.connected_at:
-            return False
-        is_known = any(it.id == id_ for it in subject.selection.group.nodes)
-        return bool(not is_known and subject.verdict and id_ not in subject.verdict.tested_nodes)
-
-    def _tested_at(self) -> dict[str, float]:
-        """A deploy's pass counts too."""
-        group, deployed = self._group, dict[str, float]()
-        if (last := group.subject.verdict) and last.verdict == "pass" and last.tested_at:
-            deployed = dict.fromkeys(last.tested_nodes, datetime.fromisoformat(last.tested_at).timestamp())
-        results, times = self._history.results(group.name), {}
-        for name, node in group.nodes.items():
-            result = results.get(name)
-            own = result.at.timestamp() if result and result.node_id in (None, node.member.id) else -math.inf
-            times[name] = max(own, deployed.get(node.member.id or name, -math.inf))
-        return times
 
     def _with_partners(self, idle: Sequence[str], due: set[str]) -> Sequence[str]:
         """It takes three nodes of a kind to tell which is at fault."""

@@ -88,7 +88,7 @@ class Watcher:
             await asyncio.Event().wait()
             return
         await run_concurrently(
-            Once(session, seconds).run(self._retester(session)) for session in self._sessions.values()
+            Once(session, self.history, seconds).run(self._retester(session)) for session in self._sessions.values()
         )
 
     def _retester(self, session: Session) -> Retester | None:

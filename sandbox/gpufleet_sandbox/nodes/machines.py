@@ -132,6 +132,12 @@ class Machines:
         await self._power_off(id, "stop")
         remove_tree(local_disks_folder(self._folder, id))
 
+    async def reinstall(self, id: str) -> None:
+        """Give a machine a fresh boot disk at its next start. It keeps its host key."""
+        await self.halt(id)
+        for name in ("installed", "provisioned"):
+            (guest_folder(self._folder, id) / name).unlink(missing_ok=True)
+
     async def remove(self, id: str) -> None:
         was_on = id in self._network.guests
         await self._power_off(id, "delete")

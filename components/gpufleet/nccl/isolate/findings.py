@@ -24,7 +24,7 @@ def findings_of(search: SearchState, port_names: Mapping[str, Sequence[str]]) ->
         if message and code in ("bad-switch", "bad-uplink"):
             message += _cloud_ids(culprit, search)
         node = culprit.nodes[0] if len(culprit.nodes) == 1 and culprit.kind not in ("unproven", "cluster") else None
-        yield Finding.of(
+        blame = Finding.of(
             code,
             message,
             node=node,
@@ -32,7 +32,9 @@ def findings_of(search: SearchState, port_names: Mapping[str, Sequence[str]]) ->
             severity="inconclusive" if code == "one-of-two" and len(culprit.readings) == 1 else None,
             variant="no-partner" if code == "not-proven" else None,
         )
-        yield from _from_logs(culprit.readings, node)
+        causes = _from_logs(culprit.readings, node)
+        # That its tests fail says less than why, and would advise a new node for a wrong setting.
+        yield from (*causes, blame) if code == "node-failed" else (blame, *causes)
     yield from _shared_uplinks(search)
     if search.noise.is_too_great:
         yield Finding.of(
@@ -131,6 +133,9 @@ def _from_logs(readings: Sequence[Reading], node: str | None) -> Iterator[Findin
     first = {
         found.code: found for reading in reversed(readings) for found in reading.findings if found.severity == "fail"
     }
+    if "tcp-fallback" in first:
+        # NCCL names its network only in a process's first test. The later ones show just the lack of GPUDirect.
+        first.pop("no-gpudirect", None)
     yield from (found.model_copy(update={"node": node}) for found in first.values())
 
 

@@ -15,7 +15,7 @@ def judge_job(job: JobLog, trace: Trace, findings: Sequence[Finding]) -> list[Fi
     """Takes the findings of the log's messages, earliest first."""
     kept = [found for found in findings if found.code not in _OF_BYSTANDERS]
     lines = {group.code: group for group in reversed(trace.line_groups.values())}
-    command = _validate_command(job.hosts)
+    command = validate_command(job.hosts)
     if first := next((found for found in kept if found.severity != "warning" and found.code in lines), None):
         origin = _origin(next(iter(lines[first.code].hosts), ""), job.first_ranks.get(first.code))
         named = {"message": f"The first error came from {origin}. {first.message}"}
@@ -35,7 +35,7 @@ def _origin(host: str, rank: int | None) -> str:
     return f"rank {rank} on {host}" if host else f"rank {rank}, whose host the log does not show"
 
 
-def _validate_command(hosts: Sequence[str]) -> str:
+def validate_command(hosts: Sequence[str]) -> str:
     if 0 < len(hosts) <= _MOST_LISTED and all(host[0].isalnum() for host in hosts):
         return f"`gpufleet validate {shlex.quote(','.join(hosts))}`"
     return "`gpufleet validate --hostfile FILE`, with the job's hosts in FILE"

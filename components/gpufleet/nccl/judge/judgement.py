@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpufleet.findings.model import Finding, Verdict, verdict_of, worst_first
 from gpufleet.findings.platforms import Platform, for_platforms
 from gpufleet.nccl.judge.diagnosis import diagnose
-from gpufleet.nccl.judge.job import judge_job
+from gpufleet.nccl.judge.job import judge_job, validate_command
 from gpufleet.nccl.judge.layout import check_layout, check_one_job
 from gpufleet.nccl.judge.racks import check_domains
 from gpufleet.nccl.judge.results import check_curve, check_ending, check_values, compare_runs
@@ -66,7 +66,11 @@ def _without_runs(log: Log, request: Request) -> list[Finding]:
     setup = infer_setup(stray, request)
     platforms: list[Platform] = [*setup.platforms, "job"] if log.job else [*setup.platforms]
     findings = [for_platforms(found, platforms) for found in diagnose(stray, setup, request)]
-    return judge_job(log.job, stray.trace, findings) if log.job else [*findings, Finding.of("no-results")]
+    if log.job:
+        return judge_job(log.job, stray.trace, findings)
+    hosts = sorted({host for group in stray.trace.line_groups.values() for host in group.hosts if host})
+    remedy = f"If it is part of a job's log, test the job's nodes, as with {validate_command(hosts)}."
+    return [*findings, Finding.of("no-results", remedy=remedy) if findings else Finding.of("no-results")]
 
 
 def _named(run: Run, collective: str | None) -> Run:

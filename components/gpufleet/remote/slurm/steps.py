@@ -28,7 +28,8 @@ class Steps:
         """`node` may also be several, with commas between."""
         # srun's own status does not tell a script that failed from a step that never ran, or that Slurm ended.
         mark = f"gpufleet-{uuid.uuid4().hex} "
-        step = f"trap 'cancelled=yes' TERM\n{LEAVE_JOB}(\n{script}\n)\nstatus=$?\n"
+        # A step inherits the login node's SSH_CONNECTION, which the checks would take for its own node's.
+        step = f"trap 'cancelled=yes' TERM\nunset SSH_CONNECTION\n{LEAVE_JOB}(\n{script}\n)\nstatus=$?\n"
         step += f'[ -n "${{cancelled-}}" ] || echo "{mark}$status"'
         statuses: list[int] = []
         errors: list[str] = []
