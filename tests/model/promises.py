@@ -243,7 +243,9 @@ class Witness:
         listed = {node["name"]: self._cloud.things[node["id"]] for node in outputs["nodes"]}
         spares = {node["name"] for node in outputs["nodes"] if node.get("spare")}
         # The outputs do not list a spare that has no VM.
-        spares.update([name for name in names_in(cluster, spec) if name not in listed][: spec.get("spares", 0)])
+        unlisted = [name for name in names_in(cluster, spec) if name not in listed]
+        unlisted.sort(key=lambda name: name in spec.get("quarantine", ()))
+        spares.update(unlisted[: max(spec.get("spares", 0) - len(spares), 0)])
         self.expect(len(spares) == spec.get("spares", 0), "no false pass", f"the spares are {spares}")
         wanted = [name for name in all_names(cluster, spec) if name not in (*spec.get("quarantine", ()), *spares)]
         serving = [listed[name] for name in wanted if name in listed and pool_in(spec, name) is spec]

@@ -30,6 +30,7 @@ EXAMPLES = {
         "edit quarantine: 2; up; undo; up kill@create-VM; edit quarantine: 2; up",
         "pass",
     ),
+    "a quarantined node with no VM is no spare": ("edit quarantine: 1; up; edit spares: 2; up", "pass"),
     "a volume's first disks are named after an undo": ("up; edit disk: discard; up kill@create-disk; undo; up", "pass"),
     "so are those of a volume that an older state lacks": ("up; edit disk: keep; up; restore: 0; up", "pass"),
     "a refresh does not get a node replaced twice": ("up; edit replace: 1; up kill@delete-VM; up refresh", "pass"),
