@@ -172,11 +172,12 @@ class NodeGroupController(ABC):
         del group.data["nodes"][vm_id]
         self.context.store.put(group)
 
-    def _is_unaware(self, group: Record, lost: set[str]) -> bool:
-        now = time.monotonic()
+    def _note_lost(self, group: Record, lost: set[str]) -> float:
+        """Return when the group will have noticed these VMs, and booted their replacements."""
         for vm_id in lost:
             self.planes[group.data["cluster"]].lose_node(vm_id)
-        return any([now < self._lost_at.setdefault(vm_id, now) + REFILL_SECONDS for vm_id in lost])  # noqa: C419
+            self._lost_at.setdefault(vm_id, time.monotonic())
+        return max((self._lost_at[vm_id] + REFILL_SECONDS + self.context.boot_seconds for vm_id in lost), default=0)
 
     async def _refill_forever(self) -> None:
         """Replace missing nodes, and keep retrying while there is no stock."""
@@ -186,7 +187,7 @@ class NodeGroupController(ABC):
                 present = group.data["nodes"].keys() & self._vms.keys()
                 for vm_id in present:
                     self.heal(self._vms[vm_id])
-                if self._is_unaware(group, group.data["nodes"].keys() - present):
+                if self._note_lost(group, group.data["nodes"].keys() - present) > time.monotonic():
                     continue
                 needs_nodes = len(present) < max(group.data["target"], len(group.data["nodes"]))
                 backing_off = (
