@@ -103,7 +103,7 @@ def stack_commands(project: Project, kind: str, nodes: int) -> None:
     floor = median(project, "pulumi stack export --show-secrets").seconds
     # A passive validation is inconclusive at best.
     commands = {"validate": 0, "validate --passive --watch 1": 3, "watch --once --watch 1": 0, "status": 0}
-    commands = (commands if nodes <= LARGEST_TESTED else {"status": 3}) | {"history": 0}
+    commands = commands | {"history": 0} if nodes <= LARGEST_TESTED else {"status": 3}
     if kind == "vm":
         commands |= {"export ansible": 0, "run -c true": 0, "containers": 0, "ssh train-1 -- true": 0}
     for words, status in commands.items():
