@@ -1,5 +1,6 @@
 """Keeps the secret values that this process knows of, and masks them in text."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from os.path import commonprefix
@@ -47,10 +48,10 @@ def masked(data: Any) -> Any:
 
 
 def holds_any(data: Any, secrets: Collection[str]) -> bool:
+    """Also looks inside strings that are JSON text."""
     forms = _forms(secrets)
-    return bool(forms) and any(
-        text in forms or any(len(form) >= _MIN_LENGTH and form in text for form in forms) for text in texts_in(data)
-    )
+    parts = [form if len(form) >= _MIN_LENGTH else f'"{form}"' for form in forms]
+    return bool(forms) and any(text in forms or any(part in text for part in parts) for text in texts_in(data))
 
 
 def texts_in(data: Any) -> Iterator[str]:
@@ -63,6 +64,7 @@ def texts_in(data: Any) -> Iterator[str]:
 
 
 def _forms(secrets: Iterable[str]) -> set[str]:
-    """Returns each secret as given, as a spec normalizes it, and as an error quotes it."""
+    """Returns each secret as given, as a spec normalizes it, as JSON escapes it, and as an error quotes it."""
     normalized = {form for secret in secrets for form in (secret.strip(), secret.strip().lower()) if form}
-    return normalized | {repr(form[:_QUOTED_LENGTH])[1:-1] for form in normalized if not form.startswith("-----")}
+    quoted = {repr(form[:_QUOTED_LENGTH])[1:-1] for form in normalized if not form.startswith("-----")}
+    return normalized | quoted | {json.dumps(form, ensure_ascii=False)[1:-1] for form in normalized}

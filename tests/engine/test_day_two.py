@@ -97,7 +97,9 @@ def test_growing_and_shrinking_leave_busy_survivors_alone(stack, cloud):
     assert stack.outputs()["validation"]["verdict"] == "pass"
 
     shrunk = cluster(cloud=cloud, nodes=3, without=["train-1"])
-    refusal = stack.configure(train=shrunk).up().fails("will be DESTROYED: train-1.", "NVMe", "GPUs are busy")
+    diff = stack.configure(train=shrunk).preview("--diff").succeeds().text
+    assert ("- train-1: " in diff, "train-0: " in diff, "members" in diff) == (True, False, False)
+    refusal = stack.up().fails("will be DESTROYED: train-1.", "NVMe", "GPUs are busy")
     assert len(stack.vms()) == 4
     stack.configure(train=shrunk | {"force": refusal.code("force")}).up().succeeds()
     assert list(stack.ids()) == ["train-0", "train-2", "train-3"]

@@ -80,7 +80,7 @@ def test_a_filesystem_comes_and_goes_without_a_rebuild(site, how, lost):
     disk = {"id": "f", "name": "train-home-t", "location": "", "size_gib": 1024, "source": "", "fstype": "virtiofs"}
     without = node_inputs(2, **site)
     having = without | {"volumes": [{"mount": "/mnt/home", "keep": True, "disks": {"*": disk}}]}
-    touched = [f'members["{name}"]' for name in names(2)]
+    touched = [f'node["{name}"]' for name in names(2)]
     for old, new, change in ((without, having, "attaches /mnt/home to"), (having, without, "detaches /mnt/home from")):
         summary = summary_of(nodes("update", with_members(old), new, touched=touched))
         assert (losses(summary), notes(summary, "disks")) == (lost, [f"{change} 2 nodes (train-0, train-1), {how}"])

@@ -8,7 +8,7 @@ from tests.preview.previews import deployed, losses, names, node_inputs, nodes, 
 
 FOUR = deployed(node_inputs(4))
 ALL = names(4)
-EVERY_MEMBER = [f'members["{name}"]' for name in ALL]
+EVERY_MEMBER = [f'node["{name}"]' for name in ALL]
 
 
 @pytest.mark.parametrize(

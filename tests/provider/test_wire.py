@@ -1,8 +1,10 @@
 from contextvars import copy_context
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pulumi.runtime.proto import provider_pb2
+from pydantic_core import to_json
 
 from gpufleet import masking
 from gpufleet.provider.protocol import wire
@@ -39,3 +41,11 @@ def test_an_output_is_secret_if_it_holds_a_secret_of_the_inputs_and_a_finding_is
     sent, before, after = copy_context().run(call)
     assert (sent.secret, sent.known["findings"][0]["message"]) == ({"env", "ids"}, "[secret] is no adapter")
     assert (sorted(before), after) == (["env", "findings", "ids"], [])
+
+
+@pytest.mark.parametrize("secret", ["x7", 'say "when"', "C:\\key", "two\nlines", "ключ"])
+def test_a_secret_is_found_in_state_that_is_stored_as_json_text(secret):
+    def stored(label):
+        return to_json({"train-0": {"labels": [label], "id": "ax7b"}}).decode()
+
+    assert [masking.holds_any(stored(label), [secret]) for label in (secret, "other")] == [True, False]

@@ -8,8 +8,10 @@ from contextlib import closing
 
 import pytest
 
+from gpufleet.cli.running import _DETACHED
 from gpufleet_sandbox.store import Store
 from tests.slurm.cluster import eventually
+from tests.support.processes import has_ended
 
 WORKFLOW = """\
 workflows:
@@ -82,4 +84,23 @@ def test_after_a_kill_the_node_powers_off_soon_and_clean_destroys_it(gpufleet_sa
         [vm] = store.table("nebius", "vm").values()
     assert vm.data["body"]["spec"]["recovery_policy"] == "FAIL", "Nebius would start it again"
     assert gpufleet_sandbox.run("gpufleet", "clean").stdout == "Destroyed 1.\n"
+    assert (gpufleet_sandbox.ls(), rentals()) == ([], [])
+
+
+@pytest.mark.extended
+def test_a_detached_run_rents_the_type_whose_price_was_shown_and_gives_it_back(gpufleet_sandbox, rentals, tmp_path):
+    def run(*arguments, **variables):
+        command = ["gpufleet", "run", "--remote", "--cloud", "crusoe", "--gpu", "1", "-d", "--log", "log", *arguments]
+        environment = gpufleet_sandbox.environment | variables
+        return subprocess.run(command, cwd=tmp_path, env=environment, text=True, capture_output=True, check=True)
+
+    shown = run("-c", "nvidia-smi -L")
+    eventually(lambda: has_ended(re.search(r"`kill (\d+)`", shown.stdout)[1]), 120)
+    quoted, gpu = re.match(r"1 node of crusoe (\S+) \(1 x (\w+)", shown.stderr).groups()
+    log = (tmp_path / "log").read_text()
+    assert re.search(rf"{re.escape(quoted)}.*GPU 0: NVIDIA {gpu}", log, re.DOTALL)
+
+    # As the detached process starts when a cheaper type has come into stock since the price was shown.
+    assert quoted != (dearer := "a100-80gb.1x")
+    assert "GPU 0: NVIDIA A100" in run("-c", "nvidia-smi -L", **{_DETACHED: dearer}).stdout
     assert (gpufleet_sandbox.ls(), rentals()) == ([], [])

@@ -18,7 +18,7 @@ from gpufleet.spec.cluster import pool_of, pool_prefix
 from gpufleet.spec.traits import cloud_traits
 from gpufleet.state import tokens
 from gpufleet.state.deployed_cost import BilledVm, Storage, vm_pools
-from gpufleet.state.node_set import Member, Members, NodeSetState
+from gpufleet.state.node_set import Member, Members, NodeSetState, node_path
 from gpufleet.state.placement import VmKind
 from gpufleet.wording import grouped
 
@@ -166,7 +166,7 @@ def _rescripted(nodes: Step, plan: Plan, staying: Collection[str]) -> list[str]:
     """The startup script is a secret, so only the plugin's diff shows which nodes get a new one."""
     touched = nodes.detailed_diff or {}
     explained = set() if "setup" in touched else {*plan.start, *plan.first_login, *plan.alter} - set(plan.retry)
-    return [name for name in staying if f'members["{name}"]' in touched and name not in explained]
+    return [name for name in staying if node_path(name) in touched and name not in explained]
 
 
 def _was_quarantined(nodes: Step, state: NodeSetState) -> set[str]:

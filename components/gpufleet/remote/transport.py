@@ -102,4 +102,7 @@ async def collect(node: str, run: Callable[[OnLine], Awaitable[int]], timeout: f
 
 
 def failure_reason(output: Output) -> str:
-    return next(iter(output.lost.values()), "") or output.text.strip().rpartition("\n")[2] or "it timed out"
+    if output.lost or output.status is None:
+        # The last line of a script that was stopped is only how far it had come.
+        return next(iter(output.lost.values()), "it timed out")
+    return output.text.strip().rpartition("\n")[2] or f"it exited with status {output.status}"

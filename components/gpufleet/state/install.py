@@ -14,6 +14,6 @@ class InstallSettings(Record):
     image: str | None = None
     """The user's image for the tests."""
 
-    def may_install_on(self, node: str) -> bool:
+    def was_created(self, node: str) -> bool:
         """Returns whether gpufleet created the node's VM. Adopted VMs keep the software that they have."""
         return node in self.cloud_names and self.cloud_names[node].endswith(self.token)

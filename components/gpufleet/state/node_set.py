@@ -57,6 +57,11 @@ class Member(Record):
 Members = Annotated[dict[str, Member], *AS_ONE_STRING]
 
 
+def node_path(name: str) -> str:
+    """Names one node in a diff. Under a property that exists, Pulumi would show all of that property as deleted."""
+    return f'node["{name}"]'
+
+
 class NodePool(Record):
     """What the nodes of one pool are built from."""
 

@@ -49,7 +49,7 @@ async def install_test_tools(
     problems = list(problems)
     skipped = {problem.node for problem in problems}
     hosts = [host for host in hosts if host.name not in skipped]
-    allowed = [host for host in hosts if settings.may_install_on(host.name)]
+    allowed = [host for host in hosts if settings.was_created(host.name)]
     functions = install_functions(settings.timeouts)
     query = f"{functions}has_container_tools || echo lacks-container-tools"
     if lacking := [host for host, output in await _query(pool, allowed, query) if "lacks-container-tools" in output]:

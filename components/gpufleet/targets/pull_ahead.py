@@ -34,7 +34,7 @@ async def pull_on_new_nodes(pool: SshPool, old: SetupInputs | None, new: SetupIn
     skipped = {problem.node for problem in new.earlier_problems}
     fresh = {node.name: node.pool for node in new.access.in_service() if node.id not in known and node.host_key}
     hosts = [host for host in new.access.hosts(direct=True) if host.name in fresh and host.name not in skipped]
-    hosts = [host for host in hosts if new.installer.may_install_on(host.name)]
+    hosts = [host for host in hosts if new.installer.was_created(host.name)]
     await asyncio.gather(
         *(
             pull_ahead(pool, [host for host in hosts if fresh[host.name] == name], new.installer.image)

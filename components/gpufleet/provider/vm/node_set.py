@@ -18,7 +18,7 @@ from gpufleet.provider.vm.ordered import Ordered
 from gpufleet.provider.vm.outputs import with_outputs
 from gpufleet.provider.vm.plan import has_passed, make_plan, repaired_pools
 from gpufleet.spec.traits import cloud_traits
-from gpufleet.state.node_set import NodeSetInputs, NodeSetOutputs, NodeSetState
+from gpufleet.state.node_set import NodeSetInputs, NodeSetOutputs, NodeSetState, node_path
 from gpufleet.state.orders import read_orders
 
 
@@ -36,7 +36,7 @@ class NodeSet(Resource[NodeSetInputs, NodeSetOutputs]):
         plan, declared = make_plan(state), self.context.session.declared_disks
         ordered = Ordered.of(read_orders(), state)
         changes = Changes().update(name for name in self.edited(old, new) if name != "setup")
-        changes.update(f'members["{name}"]' for name in (*ordered.nodes, *ordered.unanswered))
+        changes.update(map(node_path, (*ordered.nodes, *ordered.unanswered)))
         if ordered.given.unattended:
             ordered.other_work(state, plan)
             return changes.update(["rollout_problems"] if _has_failed(old) else [])
@@ -49,9 +49,9 @@ class NodeSet(Resource[NodeSetInputs, NodeSetOutputs]):
             # In an `up` the refusal is left to `apply`, which can report it without losing the stack's outputs.
             if not new.live:
                 raise
-        changes.update(f'members["{name}"]' for name in plan.updated)
-        changes.paths |= {f'members["{name}"]': "add" for name in plan.add}
-        changes.paths |= {f'members["{name}"]': "delete" for name in plan.drop}
+        changes.update(map(node_path, plan.updated))
+        changes.paths |= {node_path(name): "add" for name in plan.add}
+        changes.paths |= {node_path(name): "delete" for name in plan.drop}
         pending = {
             "strays": old.strays,
             "network": plan.secure,

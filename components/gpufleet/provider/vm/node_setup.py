@@ -137,8 +137,8 @@ class NodeSetup:
                 leaving=leaving_sources(node, self.volumes),
                 # A rollout decides when a node gets a new script.
                 run_script=node.script == script,
-                may_install=self.installer.may_install_on(node.name) and not node.quarantined,
-                is_adopted=not self.installer.may_install_on(node.name),
+                may_install=self.installer.was_created(node.name) and not node.quarantined,
+                is_adopted=not self.installer.was_created(node.name),
                 may_disturb=node.name in may_disturb,
             )
             try:
