@@ -1,6 +1,7 @@
 """A cluster of VMs, as a stack file or a program describes it."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, WrapValidator, model_validator
@@ -232,6 +233,7 @@ def node_names(prefix: str, count: int, without: tuple[str, ...]) -> list[str]:
     return [name for name in candidates if name not in without][:count]
 
 
+@lru_cache(maxsize=4096)  # A plan asks a dozen times for each node.
 def split_node_name(cluster: str, name: str) -> tuple[str | None, int] | None:
     """Returns a node's pool, which is None for the main one, and its number. None if it is no node's name."""
     parts = re.fullmatch(rf"{re.escape(cluster)}(?:-({_POOL_NAME}))?-(0|[1-9][0-9]*)", name)

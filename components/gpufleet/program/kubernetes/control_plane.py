@@ -1,6 +1,7 @@
 """The part of a KubernetesCluster that node groups are added to: its control plane and its system group."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import pulumi
@@ -10,7 +11,7 @@ from gpufleet.clouds.model import Disk
 from gpufleet.program.cluster import Cluster
 from gpufleet.program.kubernetes.edits import rebuild_permission, worker_settings
 from gpufleet.program.kubernetes.outputs import cost_with_kept
-from gpufleet.program.support.outputs import all_outputs, concatenated, known_or
+from gpufleet.program.support.outputs import apply_to, concatenated, known_or
 from gpufleet.program.support.plugin_resource import (
     PluginResource,
     child,
@@ -147,8 +148,8 @@ class ClusterBase(Cluster[GroupNode]):
 
     def _update_totals(self) -> None:
         def cost() -> pulumi.Output[Cost]:
-            both = all_outputs(output(self._last_layout.state.cost), self.kept_filesystems)
-            return both.apply(lambda got: cost_with_kept(self.args, *got))
+            planned = output(self._last_layout.state.cost)
+            return apply_to(partial(cost_with_kept, self.args), planned, self.kept_filesystems)
 
         self.cost = self._with_later_groups(cost)
         self.nodes = self._with_later_groups(lambda: concatenated([*self._group_nodes.values()]))

@@ -1,6 +1,6 @@
 """Combines and waits for Outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from types import SimpleNamespace
@@ -11,19 +11,19 @@ import pulumi
 T = TypeVar("T")
 
 
-def all_outputs(*outputs: pulumi.Output[Any]) -> pulumi.Output[list[Any]]:
-    """Like `Output.all`, which wraps every nested value in an Output and so takes seconds at 1,024 nodes."""
+def apply_to(function: Callable[..., T], *outputs: pulumi.Output[Any]) -> pulumi.Output[T]:
+    """Calls `function` with the values. `Output.all` would wrap each nested one, which takes seconds at 1,024 nodes."""
     boxes = [output.apply(lambda value: SimpleNamespace(value=value)) for output in outputs]
-    return pulumi.Output.all(*boxes).apply(lambda found: [box.value for box in found])
+    return pulumi.Output.all(*boxes).apply(lambda found: function(*(box.value for box in found)))
 
 
 def by_field(fields: Mapping[str, pulumi.Output[Any]]) -> pulumi.Output[Any]:
     """Joins Outputs into one of a dict, which is secret if any of them is."""
-    return all_outputs(*fields.values()).apply(lambda values: dict(zip(fields, values, strict=True)))
+    return apply_to(lambda *values: dict(zip(fields, values, strict=True)), *fields.values())
 
 
 def concatenated(lists: Sequence[pulumi.Output[list[T]]]) -> pulumi.Output[list[T]]:
-    return all_outputs(*lists).apply(lambda found: [item for items in found for item in items])
+    return apply_to(lambda *found: [item for items in found for item in items], *lists)
 
 
 def json_digest(value: Any, *, sort_keys: bool = False) -> pulumi.Output[str]:

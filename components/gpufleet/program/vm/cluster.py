@@ -1,6 +1,6 @@
 """The VmCluster component: its resources, in the order in which they are created."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 import pulumi
@@ -8,7 +8,7 @@ import pulumi
 from gpufleet.program.cluster import Cluster, with_protect
 from gpufleet.program.support.args import ArgsError, cloud_name
 from gpufleet.program.support.gate import ready_after
-from gpufleet.program.support.outputs import all_outputs, by_field, known_or
+from gpufleet.program.support.outputs import apply_to, by_field, known_or
 from gpufleet.program.support.plugin_resource import (
     if_set,
     invoke,
@@ -158,8 +158,8 @@ class VmCluster(Cluster[VmNode]):
         if args.scratch:
             intent["scratch"] = args.scratch
         if self.disk_sets or args.service_account is not None:
-            disks = all_outputs(*(output(disk_set.state.disks) for disk_set in self.disk_sets.values()))
-            ids = disks.apply(lambda found: sorted(disk["id"] for each in found for disk in each.values()))
+            disks = (output(disk_set.state.disks) for disk_set in self.disk_sets.values())
+            ids = apply_to(lambda *found: sorted(disk["id"] for each in found for disk in each.values()), *disks)
             on_nodes["gives"] = pulumi.Output.all(ids, args.service_account).apply(
                 lambda got: [*got[0], *filter(None, got[1:])]
             )
@@ -274,7 +274,7 @@ class VmCluster(Cluster[VmNode]):
             from gpufleet.program.vm.hooks import add_verdict_hook
 
             awaited.append(add_verdict_hook(self, self._name, args.hooks.on_verdict, self.validation).id)
-        billing = all_outputs(self.nodes, self.cost).apply(lambda got: outputs.billing(*got))
+        billing = apply_to(outputs.billing, self.nodes, self.cost)
         for pool in pools:
             pool.gated.add_gate(awaited, pool.problems, billing)
         self.gate, self.gates = self._pools[MAIN_POOL].gated.gate, [pool.gated.gate for pool in pools]
@@ -288,19 +288,19 @@ class VmCluster(Cluster[VmNode]):
         self.nccl_env = output(setup.nccl_env)
         disk_sets = [output(disk_set.state.disks) for disk_set in self.disk_sets.values()]
         # The state of an older release lacks the outputs that have a fallback here.
-        stored = all_outputs(output(placed.names), self.nodes, known_or(output(node_set.left_disks), []), *disk_sets)
-        self.disks = stored.apply(lambda got: outputs.disks(args, *got))
+        stored = [output(placed.names), self.nodes, known_or(output(node_set.left_disks), []), *disk_sets]
+        self.disks = apply_to(partial(outputs.disks, args), *stored)
         # A pool that the spec no longer has bills for as long as it has nodes.
         main = [output(placed.machine), output(placed.boot_disk_gib), output(placed.purchase)]
         extras = [known_or(output(node_set.addresses), []), known_or(output(node_set.has_local_disks), fallback=False)]
-        priced = all_outputs(self.nodes, self.disks, *extras, known_or(output(placed.placed), {}), *main)
-        self.cost = priced.apply(lambda got: outputs.cost(self._name, args, *got))
+        priced = [self.nodes, self.disks, *extras, known_or(output(placed.placed), {}), *main]
+        self.cost = apply_to(partial(outputs.cost, self._name, args), *priced)
         pools = {name: pool.summary(setup) for name, pool in self._pools.items()}
         self.pools = {name: cast(pulumi.Output[VmPool], by_field(fields)) for name, fields in pools.items()}
         self.validation = self._pools[MAIN_POOL].gated.validation
         if args.pools:
-            verdicts = (all_outputs(pool["gpus_per_node"], pool["validation"]) for pool in pools.values())
-            self.validation = all_outputs(*verdicts).apply(outputs.cluster_validation)
+            verdicts = (apply_to(lambda *it: it, pool["gpus_per_node"], pool["validation"]) for pool in pools.values())
+            self.validation = apply_to(lambda *found: outputs.cluster_validation(found), *verdicts)
         exported = ("nodes", "hostfile", "ssh_config", "known_hosts", "nccl_env", "disks", "cost", "validation")
         self.outputs = {name: getattr(self, name) for name in exported} | ({"pools": pools} if args.pools else {})
 
