@@ -64,7 +64,8 @@ def _sysfs(host: Host) -> Sections:
     versions = {path: files.get(path.replace("gids", "gid_attrs/types")) for path in files if "/gids/" in path}
     gids = (f"/sys/{path}:{files[path].strip()} {version}" for path, version in versions.items() if version)
     ports = (f"/sys/{path}:{text}" for path, text in files.items() if "/gid" not in path)
-    return {"pci": (0, "".join(paths)), "ports": (0, "".join(ports)), "roce": (0, "".join(["index 3\n", *gids]))}
+    index = f"index {1 if any(port.nic.pollara for port in host.ports) else 3}\n"
+    return {"pci": (0, "".join(paths)), "ports": (0, "".join(ports)), "roce": (0, "".join([index, *gids]))}
 
 
 def _amd_sections(host: Host) -> Sections:

@@ -18,6 +18,7 @@ from gpufleet.health.clock import Clock as ValidationClock
 from gpufleet.remote.launcher import Job, Output, Toolset
 from gpufleet_sandbox.fabric import Fabric, Run, Settings, Test, render
 from gpufleet_sandbox.fabric.imex import imex_status
+from gpufleet_sandbox.fabric.settings import uses_pxn
 from gpufleet_sandbox.fabric.uplinks import Traffic
 
 # Assumed, as the cost of a launch is: connecting and five calls of nvidia-smi; then looking for MPI.
@@ -147,13 +148,15 @@ class ModelLauncher(ValidationClock):
 
 def _settings(job: Job) -> dict[str, Settings]:
     settings = {}
-    for node in job.nodes if job.env.keys() & {"CUDA_VISIBLE_DEVICES", "NCCL_MNNVL_ENABLE"} else job.node_env:
+    for_all = job.env.keys() & {"CUDA_VISIBLE_DEVICES", "NCCL_MNNVL_ENABLE", "NCCL_PXN_DISABLE"}
+    for node in job.nodes if for_all else job.node_env:
         env = {**job.env, **job.node_env.get(node, {})}
         ports, gpus = env.get("NCCL_IB_HCA"), env.get("CUDA_VISIBLE_DEVICES")
         settings[node] = Settings(
             devices=tuple(re.findall(r"(\w+):", ports)) if ports else None,
             gpus=tuple(map(int, gpus.split(",")))[: job.ranks_per_node] if gpus else None,
             rack_nvlink=env.get("NCCL_MNNVL_ENABLE") != "0",
+            pxn=uses_pxn(env),
         )
     return settings
 

@@ -140,7 +140,7 @@ def test_a_type_that_the_user_describes_is_held_only_to_the_figures_given():
     [
         ({"gpu": "180GB.."}, {"B200", "B300"}),
         ({"gpu": "nvidia:180GB.."}, {"B200", "B300"}),
-        ({"gpu": "amd"}, {"MI300X"}),
+        ({"gpu": "amd"}, {"MI300X", "MI355X"}),
         ({"gpu": "mi300x,GB200"}, {"MI300X", "GB200"}),
         ({"gpu": "1..", "cpu": "arm"}, {"GB200"}),
         ({"gpu": {"name": ["MI300X", "H100"], "compute_capability": "8.0"}}, {"H100"}),

@@ -68,6 +68,50 @@ def test_nebius_puts_gb300_nodes_in_their_instance_group(stack):
     stack.configure(train=spec).preview().fails("no default image")
     stack.configure(train=spec | {"image": OWN_IMAGE}).up().succeeds()
     assert_at_rack_speed(stack)
+    assert stack.sandbox.ls("rack") == []
+
+
+def gb300(**fields):
+    return {"nodes": 2, "resources": {"gpu": "GB300"}, "image": OWN_IMAGE} | fields
+
+
+@pytest.mark.extended
+def test_on_nebius_each_pool_gets_an_instance_group_that_goes_with_it(stack):
+    def racks():
+        return sorted(rack["name"].rpartition("-")[0] for rack in stack.sandbox.ls("rack"))
+
+    stack.sandbox.restart("lost-reply")
+    stack.configure(train=cluster(cloud="nebius", **gb300(pools={"more": gb300()}))).up().succeeds()
+    assert_at_rack_speed(stack)
+    assert racks() == ["train-more-nvl", "train-nvl"]
+    stack.has_no_changes()
+
+    stack.configure(train=cluster(cloud="nebius", **gb300(nodes=3, tags={"team": "ml"}))).up().succeeds()
+    assert_at_rack_speed(stack)
+    assert racks() == ["train-nvl"]
+    stack.destroy().succeeds()
+    assert stack.sandbox.ls() == []
+
+
+@pytest.mark.extended
+def test_the_group_of_a_pool_that_got_no_node_goes_with_the_cluster(stack):
+    spec = cluster(cloud="nebius", nodes=1, validation=False)
+    stack.configure(train=spec).up().succeeds()
+    stack.sandbox.restart("out-of-stock:train-more-0", "out-of-stock:train-more-1")
+    stack.configure(train=spec | {"pools": {"more": gb300()}}).up().fails("out of stock")
+    stack.configure(train=spec).up().succeeds()
+    stack.destroy().succeeds()
+    assert stack.sandbox.ls() == []
+
+
+@pytest.mark.extended
+def test_mi355x_is_proven_though_its_rails_are_apart_and_its_driver_is_slow_to_load(stack):
+    stack.configure(train=cluster(nodes=3, resources={"gpu": "MI355X"})).up().succeeds()
+    validation = stack.outputs()["validation"]
+    assert (validation["verdict"], validation["findings"], validation["expected_gbps"]) == ("pass", [], 368)
+    assert "NCCL_IB_GID_INDEX=1" in stack.on("train-0", "cat /etc/rccl.conf")
+    stack.sandbox.restart("slow-nic:train-2,nic=5")
+    stack.run("gpufleet", "validate", "--stack", stack.name).fails("train-2: Port ionic_5:1 is slow")
 
 
 @pytest.mark.extended

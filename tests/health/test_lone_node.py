@@ -1,5 +1,7 @@
 """A node with no idle partner is proven between its own ports, and by reaching its busy peers."""
 
+from dataclasses import replace
+
 import pytest
 
 from gpufleet_sandbox.boards.profiles import PROFILES
@@ -11,16 +13,17 @@ from tests.health.test_recording import assert_replays, record
 pytestmark = pytest.mark.usefixtures("with_each_prober")
 
 BUSY = ("busy-gpus:n0", "busy-gpus:n1")
+RAILS_APART = replace(H100, rails_joined=False)
 BUILDS = {
-    "joined": (H100, True),
-    "rails apart": (H100, False),
-    "two ports": (Board("H100", 8, 2, 400), True),
-    "one port": (Board("H100", 1, 1, 400), True),
+    "joined": H100,
+    "rails apart": RAILS_APART,
+    "two ports": Board("H100", 8, 2, 400),
+    "one port": Board("H100", 1, 1, 400),
 }
 
 
-def beside_a_job(*faults, board=H100, tools=None, floor=None, **wiring):
-    launcher = cluster(*BUSY, *faults, size=3, board=board, **wiring)
+def beside_a_job(*faults, board=H100, tools=None, floor=None):
+    launcher = cluster(*BUSY, *faults, size=3, board=board)
     launcher.tools = launcher.tools if tools is None else tools
     outcome = outcome_of(launcher, board, floor)
     assert {node for job in launcher.jobs for node in job.nodes} == {"n2"}
@@ -32,17 +35,17 @@ def about(outcome, node="n2"):
 
 
 @pytest.mark.parametrize("floor", [None, 2])
-@pytest.mark.parametrize(("board", "joined"), [*BUILDS.values(), (Board("L40S", 4), True)], ids=[*BUILDS, "no port"])
-def test_a_healthy_node_is_good_and_gives_no_figure(board, joined, floor):
-    outcome = beside_a_job(board=board, rails_joined=joined, floor=floor)
+@pytest.mark.parametrize("board", [*BUILDS.values(), Board("L40S", 4)], ids=[*BUILDS, "no port"])
+def test_a_healthy_node_is_good_and_gives_no_figure(board, floor):
+    outcome = beside_a_job(board=board, floor=floor)
     assert (statuses(outcome)["n2"], about(outcome), outcome.validation.busbw_gbps) == ("good", {}, None)
     assert {finding.code for finding in outcome.validation.findings if finding.severity != "warning"} == {"gpus-busy"}
 
 
-@pytest.mark.parametrize(("board", "joined"), BUILDS.values(), ids=BUILDS)
+@pytest.mark.parametrize("board", BUILDS.values(), ids=BUILDS)
 @pytest.mark.parametrize("fault", ["slow-nic:n2,loss=15", "bad-cable:n2,loss=15", "wrong-partition:n2"])
-def test_a_faulty_node_is_not_good(board, joined, fault):
-    outcome = beside_a_job(fault, board=board, rails_joined=joined)
+def test_a_faulty_node_is_not_good(board, fault):
+    outcome = beside_a_job(fault, board=board)
     assert statuses(outcome)["n2"] != "good"
     assert set(about(outcome).values()) & {"fail", "inconclusive"}
 
@@ -81,7 +84,7 @@ def test_idle_nodes_that_pass_together_must_also_be_on_the_jobs_network():
 def test_without_perftest_what_was_not_shown_is_said():
     assert about(beside_a_job(tools=["ssh-keyscan"])) == {"peers-not-asked": "warning"}
     assert about(beside_a_job("wrong-partition:n2", tools=[])) == {"wrong-partition": "fail"}
-    assert about(beside_a_job(tools=["ssh-keyscan"], rails_joined=False)) == {"not-proven": "inconclusive"}
+    assert about(beside_a_job(tools=["ssh-keyscan"], board=RAILS_APART)) == {"not-proven": "inconclusive"}
 
 
 def test_only_one_node_is_proven_in_the_same_way():
@@ -98,7 +101,7 @@ def test_the_one_node_that_a_scheduler_gives_is_tested_between_its_ports():
 
 
 def test_a_cluster_of_one_is_not_blamed_for_rails_that_are_not_joined():
-    assert about(outcome_of(cluster(size=1, rails_joined=False)), "n0") == {"not-proven": "inconclusive"}
+    assert about(outcome_of(cluster(size=1, board=RAILS_APART)), "n0") == {"not-proven": "inconclusive"}
 
 
 @pytest.mark.parametrize(("faults", "size", "has_peers"), [(BUSY, 3, False), ((), 1, True)])

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from gpufleet_sandbox.boards.profiles import PROFILES
+from gpufleet_sandbox.clouds.crusoe.inventory import TYPES
 from tests.health.model import cluster, found, prove
 
 
@@ -72,3 +73,10 @@ def test_a_gid_index_that_is_wrong_everywhere_is_no_nodes_fault():
 
 def test_a_job_on_amd_is_left_alone():
     assert ("gpus-busy", "n1") in found(on("mi300x", "busy-gpus:n1"))
+
+
+@pytest.mark.parametrize("toolset", ["nccl-tests", "both"])
+@pytest.mark.parametrize(("faults", "bad"), [((), ()), (("slow-nic:n1",), ("n1",)), (("wrong-partition:n2",), ("n2",))])
+def test_on_rails_that_are_apart_only_a_faulty_amd_node_is_blamed(toolset, faults, bad):
+    validation = prove(cluster(*faults, board=TYPES["mi355x-288gb-roce.8x"], toolset=toolset), None)
+    assert (validation.verdict, validation.bad_nodes) == ("fail" if bad else "pass", bad)

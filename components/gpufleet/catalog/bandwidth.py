@@ -35,6 +35,8 @@ class GpuModel:
     """Whether it reaches its NICs through a Grace CPU. Its NVLink may then reach other nodes too."""
     unnamed: bool = False
     """A cloud's label for a chip that it does not name."""
+    published_nodes: int = 2
+    """For AMD's: up to how many nodes all_reduce has a published figure."""
     source: str = ""
 
     @property
@@ -143,7 +145,8 @@ def expect(hardware: Hardware, workload: Workload) -> Expectation | Unknown:
         found = _over_network(gpu, gpus, hardware, workload)
     else:
         found = _in_rack(gpu, gpus, workload) if workload.nodes > 1 else _over_nvlink(gpu, gpus, workload)
-    if is_amd(gpu.name) and not (workload.is_default_all_reduce and workload.nodes <= 2 and gpus == FULL_NODE):
+    is_published = workload.is_default_all_reduce and workload.nodes <= gpu.published_nodes and gpus == FULL_NODE
+    if is_amd(gpu.name) and not is_published:
         found = replace(found, unpublished=True)
     if workload.collective == "all_reduce" and (workload.ring or workload.tree):
         found = replace(found, basis=f"{'Tree' if workload.tree else 'Ring'} on {found.basis}")

@@ -109,6 +109,8 @@ class Cloud(ABC):
     filesystems: Collection[Disk, DiskRequest]
     addresses: Collection[Address, AddressRequest] | None = None
     """Set if `traits.reserves_addresses`. It lists only those made through it, not those that go with a VM."""
+    racks: Collection[CloudObject, MachineType] | None = None
+    """NVLink domains for a type's nodes. Set if `traits.creates_racks`."""
     network_collections: Sequence[Collection[Any, Any]]
     """The collections of network parts, each after those that it depends on. They are deleted in reverse."""
 

@@ -48,7 +48,7 @@ async def all_tagged(collection: Collection[Item, Any], items: Sequence[Item], t
 
 
 async def owned_objects(
-    cloud: Cloud, token: str, *, kubernetes: bool
+    cloud: Cloud, token: str, *, kubernetes: bool, racks: bool
 ) -> list[tuple[Collection[Any, Any], list[CloudObject]]]:
     """Lists everything that a cluster has created, by collection."""
 
@@ -61,7 +61,7 @@ async def owned_objects(
         _, planes = await of(service.control_planes)
         collections += [*service.identities, service.control_planes, *(service.groups(plane.id) for plane in planes)]
     else:
-        collections += filter(None, [cloud.addresses, cloud.nodes])
+        collections += filter(None, [cloud.addresses, cloud.racks if racks else None, cloud.nodes])
     return await asyncio.gather(*map(of, collections))
 
 

@@ -11,7 +11,12 @@ Platform = Literal["job", "rack", "efa", "tcpxo", "roce", "amd"]
 """Each is also the name of a remedy's variant in codes.toml, and the first that has one wins. `job` is a job's log."""
 
 _WORDS: dict[Platform, dict[str, str]] = {
-    "amd": {"nvidia-smi -L": "amd-smi list", "nvidia-smi": "amd-smi", "NVIDIA driver": "amdgpu driver"}
+    "amd": {
+        "nvidia-smi -L": "amd-smi list",
+        "nvidia-smi": "amd-smi",
+        "NVIDIA driver": "amdgpu driver",
+        "nccl.conf": "rccl.conf",
+    }
     | {"NVLink": "XGMI link", "CUDA": "HIP", "nccl-tests": "rccl-tests"},
     "efa": {"ibstat": "fi_info -p efa", "InfiniBand or RoCE": "EFA", "InfiniBand": "EFA"},
     "roce": {"InfiniBand peer": "RoCE peer", "InfiniBand transfer": "RoCE transfer", "not InfiniBand": "not RoCE"},

@@ -109,7 +109,7 @@ def _cluster(fleet: Fleet, written: dict[str, Any], clouds: list[str], notes: li
         cluster["machine_type"] = machine.name
     if nodes > 1 and machine.gpus and not machine.nics:
         notes.append(f"{machine.name} has no InfiniBand. `gpufleet offers --nodes {nodes}` lists the types that do.")
-    if nodes > 1 and machine.rack_nodes:
+    if nodes > 1 and machine.rack_nodes and not cloud_traits(choice.cloud).creates_racks:
         notes.append(f"Before you deploy, set cloud.nvlink_domain to a rack. One holds {machine.rack_nodes} nodes.")
     if fleet.max_price:
         cluster["max_hourly_cost"] = round(fleet.max_price * nodes, 6)

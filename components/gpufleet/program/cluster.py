@@ -71,6 +71,7 @@ class Cluster(pulumi.ComponentResource, Generic[NodeType]):
         tags: Mapping[str, str] = NO_TAGS,
         *,
         kubernetes: bool | None = None,
+        racks: pulumi.Output[bool | None] | None = None,
     ) -> None:
         claim = ClaimInputs.model_construct(
             cloud=cloud.name,
@@ -80,6 +81,7 @@ class Cluster(pulumi.ComponentResource, Generic[NodeType]):
             displaces=plain(displaced_by(self)),
             tags=if_set(dict(tags) or None),
             kubernetes=if_set(kubernetes),
+            racks=plain(racks),
         )
         self.claim = self._child(tokens.CLAIM, "claim", claim, ClaimState)
         self._owner, self._location = Owner(site=site, token=self.claim.state.token), location

@@ -8,12 +8,13 @@ from typing import Self
 
 from gpufleet.remote.containers.problems import NO_DOCKER, NO_TOOLKIT, PODMAN_WITHOUT_CDI, Problem, daemon_problem
 from gpufleet.remote.mpi.tools import FIND_TOOLS, Tools
+from gpufleet.remote.nccl_settings import FIND_CONF, IS_AMD
 
 AMD = "AMD"
 GPUS_AND_TOOLS = f"""\
 {FIND_TOOLS}\
 timeout 20 nvidia-smi --query-gpu=index,name --format=csv,noheader 2>/dev/null | sed -n 's/^[0-9]*, /gpu /p'
-if [ -e /dev/kfd ] && [ ! -e /sys/module/nvidia ]; then
+if {IS_AMD}; then
   # A container cannot read the properties of a GPU that it was not given.
   grep -hs '^simd_count [1-9]' /sys/class/kfd/kfd/topology/nodes/*/properties | sed 's/.*/gpu {AMD}/'
 fi
@@ -47,15 +48,14 @@ if [ -d /dev/nvidia-caps-imex-channels ]; then echo imex yes; fi
 """
 
 _SETTINGS = """\
-own=${NCCL_CONF_FILE:-$HOME/.nccl.conf}
-if [ -f "$own" ]; then echo "variable NCCL_CONF_FILE=$own"; fi
-for name in "${!NCCL_@}"; do
+if [ -f "$own_conf" ]; then echo "variable NCCL_CONF_FILE=$own_conf"; fi
+for name in "${!NCCL_@}" "${!RCCL_@}"; do
   if [[ ${!name} != *$'\\n'* ]]; then echo "variable $name=${!name}"; fi
 done
-for file in /etc/nccl.conf "$own" /var/run/nvidia-topologyd/virtualTopology.xml; do
+for file in "/etc/$conf" "$own_conf" /var/run/nvidia-topologyd/virtualTopology.xml; do
   if [ -f "$file" ]; then echo "file $file"; fi
 done
-{ grep -hs '' /etc/nccl.conf "$own"; env; } | while IFS='=' read -r name value; do
+{ grep -hs '' "/etc/$conf" "$own_conf"; env; } | while IFS='=' read -r name value; do
   if [[ $name == NCCL_* && -f ${value%$'\\r'} ]]; then echo "names $name=${value%$'\\r'}"; fi
 done
 """
@@ -88,7 +88,7 @@ def discovery_script(address: str | None, nccl_env: Mapping[str, str] | None) ->
     """Returns the script whose output `read` parses. It also looks for the files that `nccl_env` names."""
     named = {name: value for name, value in (nccl_env or {}).items() if nccl_input_files({name: value})}
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in named.items())
-    return f"address={shlex.quote(address or '')}\n{exports}{GPUS_AND_TOOLS}{_DOCKER}{_SETTINGS}{_ADDRESS}"
+    return f"address={shlex.quote(address or '')}\n{exports}{GPUS_AND_TOOLS}{_DOCKER}{FIND_CONF}{_SETTINGS}{_ADDRESS}"
 
 
 @dataclass(frozen=True)

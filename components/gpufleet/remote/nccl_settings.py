@@ -20,6 +20,14 @@ _PARSEABLE_OUTPUT = {
 # Most of a debug log, and no use for diagnosis. Anchored, so a line that starts with part of a result row stays.
 NOISE = r"^[^ ]+ \[[0-9]+\] NCCL INFO (Channel .* via (P2P|SHM)|Channel [0-9]+/[0-9]+ : +[0-9 ]+$|Trees |Ring [0-9])"
 
+IS_AMD = "[ -e /dev/kfd ] && [ ! -e /sys/module/nvidia ]"
+FIND_CONF = f"""\
+conf=nccl.conf
+if {IS_AMD}; then conf=rccl.conf; fi
+own_conf=${{NCCL_CONF_FILE:-$HOME/.$conf}}
+"""
+"""Sets the name of the settings file that the node's library reads in /etc, and the path of the user's own."""
+
 # Without AWS's plugin, NCCL would take TCP there.
 PLUGIN_FOLDERS = """\
 plugin_folders() {

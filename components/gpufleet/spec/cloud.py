@@ -28,7 +28,7 @@ class CloudSpec(Spec):
     partition: Late[Id] | None = None
     """An existing partition (on Nebius and Yandex, a GPU cluster) to join, by id or name. It is never deleted."""
     nvlink_domain: Late[Id] | None = Field(None, exclude_if=lambda domain: domain is None)
-    """For GB200 and GB300: the id of the rack. It is a Crusoe NVLink domain, or a Nebius NVL instance group."""
+    """For GB200 and GB300: the id of a Crusoe NVLink domain, or of an existing Nebius NVL instance group."""
     subnet: Late[Id] | None = None
     """The id of an existing subnet, in place of a network of the cluster's own."""
     accept_open_subnet: bool = False

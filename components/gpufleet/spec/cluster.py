@@ -67,7 +67,7 @@ class PoolSpec(Spec):
     partition: Late[Id] | None = None
     """An existing partition to join, by id or name. It is never deleted."""
     nvlink_domain: Late[Id] | None = Field(None, exclude_if=lambda domain: domain is None)
-    """For GB200 and GB300: the id of the rack. It is a Crusoe NVLink domain, or a Nebius NVL instance group."""
+    """For GB200 and GB300: the id of a Crusoe NVLink domain, or of an existing Nebius NVL instance group."""
     reservation: Late[Id] | None = None
     """The id of the reservation that the nodes must come from."""
     reservation_overflow: bool = False

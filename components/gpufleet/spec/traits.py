@@ -152,8 +152,8 @@ class Traits:
     """Whether one call reboots a VM. If not, it has to be stopped and started."""
     takes_host_reports: bool = False
     """Whether it can be told that a VM's host is faulty, and then puts new VMs elsewhere."""
-    rack_term: str | None = None
-    """What the cloud calls an NVLink rack, if not an NVLink domain."""
+    creates_racks: bool = False
+    """Whether an NVLink domain is made on request. If not, the project has some, and a pool must name one."""
     topology_service: str | None = None
     """The systemd unit on the vendor's images that would override a custom topology file."""
     is_default: bool = False

@@ -17,6 +17,8 @@ class ClaimInputs(Record):
     tags: dict[str, str] = {}
     kubernetes: bool = False
     """Whether the tags also go on a control plane and its node groups."""
+    racks: bool = False
+    """Whether it may have created NVLink domains. Others' credentials need no right to list those."""
 
 
 class ClaimState(ClaimInputs):

@@ -9,7 +9,7 @@ from gpufleet.findings.platforms import for_platforms
 from gpufleet.health.checks.base import Check, EachHost, Host
 from gpufleet.health.checks.registry import all_checks
 from gpufleet.health.hardware.baseline import Baseline
-from gpufleet.health.hardware.collect import is_starting
+from gpufleet.health.hardware.collect import start_up_seconds
 from gpufleet.health.hardware.counters import Sample, growth_of, with_reading
 from gpufleet.health.hardware.facts import HostFacts
 from gpufleet.health.hardware.watch_script import PORTS
@@ -168,7 +168,7 @@ class WatchedNode:
                 memory.samples, self.booted_at = [], booted_at
                 # Someone may have changed its hardware on purpose.
                 memory.had = memory.had if memory.faults.open() else None
-            if is_new_boot or is_starting(facts) or facts.driver in ("absent", "failed"):
+            if is_new_boot or start_up_seconds(facts) or facts.driver in ("absent", "failed"):
                 self._restarted_at, self.has_settled = booted_at, False
             memory.boot_id = boot_id or memory.boot_id
         if self._script_run not in (None, script_run):

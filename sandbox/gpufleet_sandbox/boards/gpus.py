@@ -64,6 +64,7 @@ _MODELS = {
     "GB200": GpuModel("NVIDIA GB200", 189471, 688, 700, 650, 700, 0.96, 18, 53.125, 5, rack=855),
     "GB300": GpuModel("NVIDIA GB300", 284208, 688, 700, 650, 700, 0.96, 18, 53.125, 6, rack=950),
     "MI300X": GpuModel("AMD Instinct MI300X", 196592, 320, 320, 290, 362, 0.97, 7, 0, 5),
+    "MI355X": GpuModel("AMD Instinct MI355X", 294896, 372, 372, 340, 386, 0.99, 7, 0, 5),
     "T4": GpuModel("Tesla T4", 15360, 7, 7, 6, 7, pcie_generation=3),
 }
 
@@ -85,7 +86,7 @@ class GpuSpeeds:
 # Products: huggingface/gpu-fryer (H100), thonking.ai (A100) and NVIDIA's forum (T4). The later GPUs and the A100 cards
 # have their best shape in stas00/ml-engineering times H100's share of its own, 0.92. For V100 and other cards, H100's
 # share of its rating is assumed. Memory: the measurements and floors in DCGM's nvvs/diag-skus.yaml.in. GB300 and
-# MI300X's memory are assumed.
+# AMD's memory are assumed. MI355X's products are Crusoe's.
 _SPEEDS = {
     "Tesla V100-SXM2-32GB": GpuSpeeds(92, 810, 300),
     "NVIDIA A100-SXM4-80GB": GpuSpeeds(257, 1564, 400),
@@ -98,6 +99,7 @@ _SPEEDS = {
     "NVIDIA GB200": GpuSpeeds(1676, 3470, 1200),
     "NVIDIA GB300": GpuSpeeds(1676, 6164, 1400),
     "AMD Instinct MI300X": GpuSpeeds(615, 3900, 750),
+    "AMD Instinct MI355X": GpuSpeeds(1380, 5900, 1400),
     "Tesla T4": GpuSpeeds(24, 244, 70),
 }
 # By PCIe generation, from nvbandwidth and bandwidthTest on P100, A100 and H200. No figure is published for the sixth.

@@ -43,7 +43,12 @@ class Nic:
     @property
     def virtual(self) -> bool:
         """Whether it is an SR-IOV function, which has no PCIe link or product data of its own."""
-        return self.hca_type == "MT4126"
+        return self.hca_type == "MT4126" or self.pollara
+
+    @property
+    def pollara(self) -> bool:
+        """AMD's, whose driver is `ionic`."""
+        return self.hca_type == "Pollara"
 
     @property
     def efa(self) -> bool:

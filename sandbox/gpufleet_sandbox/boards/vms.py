@@ -1,5 +1,6 @@
 """The PCI layouts that clouds show to their VMs. docs/sandbox-nodes.md has the sources."""
 
+from dataclasses import replace
 from functools import cache
 
 from gpufleet_sandbox.boards.pci import Layout, Nic, Slot, slot
@@ -26,6 +27,15 @@ def flat(gpus: int, nics: int, gbps: int, first_nic: int, *, bridges: bool = Fal
     compute = (Nic(f"mlx5_{first_nic + n}", place(n, nics, 9), gbps, hca_type=_VIRTUAL) for n in range(nics))
     nvswitches = tuple(Slot((f"0001:00:{9 + number:02x}.0",), 0) for number in range(4))
     return Layout(tuple(place(number, gpus, 1) for number in range(gpus)), (*front, *compute), nvswitches)
+
+
+@cache
+def flat_with_pollara() -> Layout:
+    """Build Crusoe's MI355X VM, whose eight RoCE ports are AMD's."""
+    usual = flat(8, 8, 400, 1)
+    front, *compute = usual.nics
+    rails = (replace(nic, device=f"ionic_{n}", infiniband=False, hca_type="Pollara") for n, nic in enumerate(compute))
+    return Layout(usual.gpus, (front, *rails))
 
 
 @cache

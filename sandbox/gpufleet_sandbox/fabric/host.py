@@ -114,10 +114,14 @@ class Port:
         if self.nic.efa:
             device = {"fw_ver": "0.0.0.0"}
             values |= {"hw_counters/rx_drops": self.symbol_errors, "hw_counters/retrans_timeout_events": 0}
+        elif self.nic.pollara:
+            device = {"fw_ver": "1.117.5-a-196"}
+            values |= {"gids/1": f"fc01:{self.position:04x}{':0000' * 5}:0001"}
+            values |= {f"gid_attrs/types/{index}": "RoCE v2" for index in (0, 1)}
         else:
             values |= {f"counters/{name}": count for name, count in self.counters().items()}
-        if self.nic.roce and self.nic.role == "compute":
-            values |= {"hw_counters/roce_slow_restart": 41 + self.symbol_errors, **dict(self._gids())}
+            if self.nic.roce and self.nic.role == "compute":
+                values |= {"hw_counters/roce_slow_restart": 41 + self.symbol_errors, **dict(self._gids())}
         named = device | {f"ports/1/{name}": value for name, value in values.items()}
         return [(name, f"{value}\n") for name, value in named.items()]
 
@@ -294,7 +298,7 @@ def _ports(node: Node, faults: Sequence[Fault], at: float, past: Sequence[Fault]
         # Counters keep what faults that have ended added to them.
         ended = [fault for fault in past if nic.role == "compute" and layout.compute[fault.index % rails] == nic]
         symbol_errors, link_downed = _error_counts([*ended, *found.values()], at)
-        is_numbered = not (nic.efa or "bond" in nic.device)
+        is_numbered = not (nic.efa or nic.pollara or "bond" in nic.device)
         ports.append(
             Port(
                 # The driver numbers the devices that it finds, so one that is gone renames those after it.

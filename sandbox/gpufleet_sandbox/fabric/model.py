@@ -27,16 +27,8 @@ class Fabric:
     """For a given seed, the nth run on a set of nodes always has the same noise, whatever runs on other nodes."""
 
     def __init__(
-        self,
-        nodes: Sequence[Node],
-        faults: Sequence[Fault] = (),
-        seed: int = 0,
-        nodes_per_leaf: int = 16,
-        *,
-        rails_joined: bool = True,
+        self, nodes: Sequence[Node], faults: Sequence[Fault] = (), seed: int = 0, nodes_per_leaf: int = 16
     ) -> None:
-        """Build a fabric. Without `rails_joined`, a port reaches only the same-numbered port of other nodes."""
-        self._rails_joined = rails_joined
         self.nodes = {node.name: node for node in nodes}
         self._wiring = Wiring(nodes, faults, nodes_per_leaf)
         self.at_once = self._wiring.uplinks.at_once
@@ -80,7 +72,7 @@ class Fabric:
         """Return the Gb/s between two compute NICs, numbered from 0, or 0 if they cannot connect."""
         ends = {(name, nic), (peer, peer_nic)}
         if not self._wiring.connected(self.nodes[name], self.nodes[peer]) or not (
-            self._rails_joined or nic == peer_nic
+            self.nodes[name].board.rails_joined or nic == peer_nic
         ):
             return 0.0
         rng = self.rng([f"{name}/{nic}", f"{peer}/{peer_nic}"])
@@ -189,9 +181,10 @@ class Fabric:
         named = {member.node.name: member for member in members}
         dead = self._wiring.dead_paths(list(named), ring=run.test.collective != "alltoall")
         yield from (Failure("no-answer", named[one], named[other]) for one, other in dead)
-        if not self._rails_joined:
+        if not members[0].node.board.rails_joined:
             nics = {_nics_used(run, member) for member in members}
-            if len(nics) > 1 or (run.test.loopback and len(nics.pop()) > 1):
+            is_unrelayed = run.test.collective == "alltoall" and not _relays(members[0], len(run.ranks))
+            if len(nics) > 1 or ((run.test.loopback or is_unrelayed) and len(nics.pop()) > 1):
                 yield Failure("no-answer", members[0], members[-1])
 
     def _measure(self, run: Run, members: list[Member], sizes: list[int]) -> Run:
@@ -300,6 +293,12 @@ def _assign_routes(ranks: Sequence[Rank], groups: Sequence[Sequence[int]], *, lo
             for number, route in zip(numbers, found, strict=True):
                 routed[number] = Rank(member, ranks[number].device, route)
     return tuple(routed)
+
+
+def _relays(member: Member, ranks: int) -> bool:
+    """Whether PXN is on. RCCL's `rcclSetPxn` leaves it off under 64 ranks on MI300X, and under 32 on MI355X."""
+    by_default = not member.host.model.amd or ranks >= 64
+    return by_default if member.settings.pxn is None else member.settings.pxn
 
 
 def _is_opened(port: Port, settings: Settings) -> bool:

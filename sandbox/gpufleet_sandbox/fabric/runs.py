@@ -70,6 +70,8 @@ class Settings:
     """NCCL_MNNVL_ENABLE."""
     imex_channel: bool = True
     gid_index: int | None = 3
+    pxn: bool | None = None
+    """The opposite of NCCL_PXN_DISABLE, if that is set."""
 
 
 @dataclass(frozen=True)

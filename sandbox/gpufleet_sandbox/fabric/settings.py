@@ -21,6 +21,10 @@ def uses_ring(variables: Mapping[str, str]) -> bool:
     return variables.get("NCCL_ALGO", "").lower() == "ring" or variables.get("NCCL_NVLS_ENABLE") == "0"
 
 
+def uses_pxn(variables: Mapping[str, str]) -> bool | None:
+    return variables["NCCL_PXN_DISABLE"] == "0" if "NCCL_PXN_DISABLE" in variables else None
+
+
 def read_settings(
     node: Node,
     host: Host,
@@ -57,7 +61,7 @@ def read_settings(
         devices=devices if rdma else (),
         gpudirect=not gdr_off,
         topology=topology or "",
-        merged_nics=hides_pcie and (old_plugin or variables.get("NCCL_IB_MERGE_VFS") != "0"),
+        merged_nics=hides_pcie and not host.model.amd and (old_plugin or variables.get("NCCL_IB_MERGE_VFS") != "0"),
         plugin=plugin,
         memlock=memlock == "unlimited",
         interface_found=_matches_list(node.interface, interfaces),
@@ -65,6 +69,7 @@ def read_settings(
         notes=tuple(notes),
         rack_nvlink=variables.get("NCCL_MNNVL_ENABLE") != "0",
         gid_index=int(index) if (index := variables.get("NCCL_IB_GID_INDEX", "")).isdecimal() else None,
+        pxn=uses_pxn(variables),
     )
 
 

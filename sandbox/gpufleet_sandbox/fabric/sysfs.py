@@ -10,11 +10,13 @@ _NVIDIA, _MELLANOX, _BROADCOM, _AMD, _AMAZON = "0x10de", "0x15b3", "0x1000", "0x
 TRAINING_PID = 7300
 FIRST_KFD_NODE = 2
 """The CPUs come before the GPUs."""
+_PENSANDO = "0x1dd8"
 _ADAPTERS = {
     "MT4123": ("ConnectX-6 VPI adapter card", "0x101b", 4),
     "MT4125": ("ConnectX-6 Dx EN adapter card", "0x101d", 4),
     "MT4126": ("", "0x101e", 5),
     "MT4129": ("NVIDIA ConnectX-7 adapter card", "0x1021", 5),
+    "Pollara": ("", "0x1003", 5),
     "EFA": ("", "0xefa1", 5),
     "MT41692": ("NVIDIA BlueField-3 DPU", "0xa2dc", 5),
 }
@@ -45,9 +47,7 @@ def sysfs_tree(host: Host) -> Tree:
         # A device that is off the bus stays listed, and its registers read as all ones.
         link = (gpu.pcie_width, host.model.link_generation(busy=gpu.busy)) if gpu and gpu.error != LOST else (63, 0)
         kind = {"class": "0x120000", "vendor": _AMD} if host.model.amd else {"class": "0x030200", "vendor": _NVIDIA}
-        folder = _add(tree, place, kind | _link(*link, generation))
-        if host.model.amd:
-            tree.links[f"bus/pci/drivers/amdgpu/{place.address}"] = folder
+        _add(tree, place, kind | _link(*link, generation))
     if host.model.amd:
         tree.files |= _kfd(host)
     for place in host.nvswitches:
@@ -98,7 +98,8 @@ def _add_port(tree: Tree, port: Port) -> None:
     _, device_id, generation = _ADAPTERS[nic.hca_type]
     link = _link(0, 0, generation) if nic.virtual else _link(port.pcie_width, generation, generation)
     identity = {"class": "0x020700" if nic.infiniband else "0x020000", "device": device_id}
-    function = _add(tree, nic.slot, identity | {"vendor": _AMAZON if nic.efa else _MELLANOX} | link)
+    vendor = _AMAZON if nic.efa else _PENSANDO if nic.pollara else _MELLANOX
+    function = _add(tree, nic.slot, identity | {"vendor": vendor} | link)
     tree.files |= {f"{function}/{name}": f"{value}\n" for name, value in port.interface_files().items()}
     if not (nic.virtual or nic.efa):
         tree.root_only[f"{function}/vpd"] = _product_data(nic)

@@ -53,6 +53,7 @@ class Guest:
         """The boot stopped before sshd started."""
         self._starting: asyncio.Task[None] | None = None
         self.clock_readings = 0
+        self.refused_queries = 0
         self.host: Host
         """Set when the node's files are created."""
         self.machine = machine

@@ -32,6 +32,8 @@ class Board:
     product_name: str = "Standard PC (Q35 + ICH9, 2009)"
     nccl_conf: str = ""
     """What the vendor's image has in /etc/nccl.conf."""
+    rails_joined: bool = True
+    """If not, a port reaches only the same-numbered port of other nodes."""
 
     @property
     def model(self) -> GpuModel:

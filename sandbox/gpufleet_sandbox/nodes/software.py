@@ -28,6 +28,8 @@ class Image:
     fio: bool = False
     imex_set_up: bool = True
     """On NVLink racks: whether IMEX already has its channel and its list of nodes."""
+    refused_queries: int = 0
+    """How often amd-smi fails after each boot, while its driver loads."""
     dcgm: str | None = None
     """The version of DCGM, which decides the layout of dcgmi's JSON."""
 

@@ -37,6 +37,7 @@ class Nebius(Cloud):
         self._capacity = Capacity(api, project)
         self.nodes = vms.Vms(api, self.project)
         self.partitions = vms.gpu_clusters(api, self.project)
+        self.racks = vms.nvl_groups(api, self.project)
         self.disks = storage.disks(api, self.project, self._region)
         self.filesystems = storage.filesystems(api, self.project, self._region)
         self.addresses = addresses(api, self.project)

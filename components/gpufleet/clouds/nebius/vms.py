@@ -11,7 +11,8 @@ from nebius.api.nebius.common.v1 import ListOperationsResponse
 from nebius.api.nebius.compute import v1 as compute
 
 from gpufleet.clouds.cloud_init import user_data
-from gpufleet.clouds.model import Disk, Node, NodeRequest, Partition, PartitionRequest, Purchase, Tags
+from gpufleet.clouds.errors import CloudError
+from gpufleet.clouds.model import CloudObject, Disk, Node, NodeRequest, Partition, PartitionRequest, Purchase, Tags
 from gpufleet.clouds.nebius import hosts
 from gpufleet.clouds.nebius.api import PAGE_SIZE, Api, fast_method
 from gpufleet.clouds.nebius.collection import (
@@ -35,6 +36,7 @@ from gpufleet.clouds.notices import Notices
 from gpufleet.clouds.operations import finish
 from gpufleet.clouds.reading import read_address, require
 from gpufleet.clouds.tags import with_same_edit
+from gpufleet.spec.machine import MachineType
 from gpufleet.spec.traits import cloud_traits
 
 CREATE_SECONDS = 3600
@@ -42,6 +44,7 @@ CREATE_SECONDS = 3600
 STATES = {state.value: state.name.lower() for state in compute.InstanceStatus.InstanceState}
 VMS = Service("VM", compute, "Instance")
 GPU_CLUSTERS = Service("GPU cluster", compute, "GpuCluster")
+NVL_GROUPS = Service("NVL instance group", compute, "NVLInstanceGroup")
 
 
 class Vms(ServiceCollection[Node, NodeRequest]):
@@ -126,6 +129,17 @@ def gpu_clusters(api: Api, project: str) -> ServiceCollection[Partition, Partiti
     return ServiceCollection(
         api, GPU_CLUSTERS, project, read, lambda _, request: compute.GpuClusterSpec(infiniband_fabric=request.fabric)
     )
+
+
+def nvl_groups(api: Api, project: str) -> ServiceCollection[CloudObject, MachineType]:
+    def write(_: str, machine: MachineType) -> compute.NVLInstanceGroupSpec:
+        kinds = compute.NVLInstanceGroupSpec.NVLInstanceGroupType.__members__
+        if machine.gpu not in kinds:
+            raise CloudError(f"machine_type: Nebius has no NVL instance group of {machine.gpu}: check `gpu`")
+        return compute.NVLInstanceGroupSpec(type=kinds[machine.gpu], size=machine.rack_nodes)
+
+    # Its `reconciling` is about its VMs, so it is ready as soon as it exists.
+    return ServiceCollection(api, NVL_GROUPS, project, lambda item: CloudObject(**identity_fields(item)), write)
 
 
 def _read_vm(vm: Any) -> Node:

@@ -3,17 +3,9 @@
 
 PATH=$PATH:/opt/rocm/bin
 
-has_amd_gpus() {
-    local file value
-    for file in /sys/bus/pci/drivers/amdgpu/*/class; do
-        if read -r value <"$file" && [[ $value == 0x0380* || $value == 0x1200* ]]; then return; fi
-    done 2>/dev/null
-    return 1
-}
-
 # by_vendor FUNCTION COMMAND...: the function on AMD's GPUs, and otherwise the command.
 by_vendor() {
-    if has_amd_gpus && [[ ! -e /sys/module/nvidia ]]; then "$1"; else "${@:2}"; fi
+    if is_amd; then "$1"; else "${@:2}"; fi
 }
 
 # amd_json COMMAND... One line, after the command's name.

@@ -11,6 +11,8 @@ from gpufleet.remote.launcher import Launcher
 from gpufleet.wording import printable
 
 _START_UP_SECONDS = 60
+_AMD_DRIVER_SECONDS = 180
+"""As long as Crusoe's own validation of MI355X nodes waits for it."""
 JUST_BOOTED_SECONDS = 300
 _POLL_SECONDS = 2
 
@@ -20,12 +22,12 @@ async def collect_facts(
 ) -> tuple[dict[str, HostFacts], dict[str, str]]:
     """Returns the facts of each node that answered, and for each other node the reason.
 
-    If it `waits`, a node that has just booted gets a little time to bring up its ports and its NVLink fabric.
+    If it `waits`, a node that has just booted gets a little time to bring up its driver, ports and NVLink fabric.
     """
     facts: dict[str, HostFacts] = {}
     lost: dict[str, str] = {}
     script = host_script(launcher.nccl_env)
-    deadline = clock.now() + min(timeout, _START_UP_SECONDS)
+    started = clock.now()
     while True:
         for node, output in zip(nodes, await launcher.execute(nodes, script, timeout), strict=True):
             found = read_facts(output.text, timed_out=output.status is None)
@@ -34,17 +36,21 @@ async def collect_facts(
                 facts.pop(node, None)
             else:
                 facts[node] = found
-        nodes = [node for node, found in facts.items() if waits and is_starting(found)]
-        if not nodes or clock.now() > deadline:
+        waited = clock.now() - started
+        nodes = [node for node, found in facts.items() if waits and waited < min(timeout, start_up_seconds(found))]
+        if not nodes:
             return facts, lost
         await clock.sleep(_POLL_SECONDS)
 
 
-def is_starting(facts: HostFacts) -> bool:
+def start_up_seconds(facts: HostFacts) -> float:
+    """Returns how long a node is waited for, or 0 if it is not starting."""
     if facts.uptime_seconds >= JUST_BOOTED_SECONDS:
-        return False
+        return 0
+    if facts.amd and facts.driver == "failed":
+        return _AMD_DRIVER_SECONDS
     states = {port.state for port in candidates(facts)} | {gpu.values.get("fabric.state") for gpu in facts.gpus}
-    return bool(states & {"INIT", "ARMED", "In Progress"})
+    return _START_UP_SECONDS if states & {"INIT", "ARMED", "In Progress"} else 0
 
 
 def find_busy(nodes: Mapping[str, HostFacts]) -> Iterator[Finding]:

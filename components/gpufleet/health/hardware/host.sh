@@ -8,10 +8,22 @@ section() {
     printf '\n@@ %s\n' "$?"
 }
 
+# Whether the GPUs are AMD's. It goes by the bus, since the driver may take minutes to load.
+is_amd() {
+    local device class vendor
+    [[ ! -e /sys/module/nvidia ]] || return
+    for device in /sys/bus/pci/devices/*; do
+        read -r class <"$device/class" && [[ $class == 0x0380* || $class == 0x1200* ]] &&
+            read -r vendor <"$device/vendor" && [[ $vendor == 0x1002 ]] && return
+    done 2>/dev/null
+    return 1
+}
+
 # As NCCL finds it: in the environment, then in the user's file, then in the system's. The first wins.
 nccl_setting() {
-    local value=${!1-} file line
-    for file in "${NCCL_CONF_FILE:-$HOME/.nccl.conf}" /etc/nccl.conf; do
+    local value=${!1-} file line conf=nccl.conf
+    if is_amd; then conf=rccl.conf; fi
+    for file in "${NCCL_CONF_FILE:-$HOME/.$conf}" "/etc/$conf"; do
         while [[ -z $value ]] && { IFS= read -r line || [[ -n $line ]]; }; do
             if [[ $line == "$1="* ]]; then value=${line#*=}; fi
         done <"$file"

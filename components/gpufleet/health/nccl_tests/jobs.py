@@ -14,6 +14,8 @@ from gpufleet.remote.nccl_settings import DEBUG, MAX_NODES_WITH_DEBUG
 MIB = 2**20
 _WARMUPS, _ITERATIONS = 2, 5
 _THROUGH_OWN_NICS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_ALGO": "Ring"}
+# RCCL turns PXN off in small jobs. alltoall then goes straight from one rail to another, which not every fabric joins.
+_ALONG_RAILS = {"NCCL_PXN_DISABLE": "0"}
 WITHOUT_RACK_NVLINK = {"NCCL_MNNVL_ENABLE": "0"}
 
 
@@ -59,6 +61,8 @@ def plan(
 
     if baseline.has_racks and not racks and (nodes > 1 or loopback):
         env = env | WITHOUT_RACK_NVLINK
+    if "amd" in baseline.platforms and collective == "alltoall" and nodes > 1:
+        env = env | _ALONG_RAILS
 
     used: dict[str, list[Rail]] = {}
     for node, port in probe.ends:

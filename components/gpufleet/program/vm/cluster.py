@@ -27,6 +27,7 @@ from gpufleet.program.vm.pools import PoolResources
 from gpufleet.spec.cluster import MAIN_POOL, ClusterSpec, node_names
 from gpufleet.spec.node_controls import NodeControls
 from gpufleet.spec.storage import DiskSpec, FilesystemSpec
+from gpufleet.spec.traits import cloud_traits
 from gpufleet.spec.users import root_keys
 from gpufleet.state import tokens
 from gpufleet.state.claim import NodeClaimInputs, NodeClaimState
@@ -107,7 +108,12 @@ class VmCluster(Cluster[VmNode]):
 
     def _add_prerequisites(self) -> None:
         args, placed = self._args, self.placement.state
-        self._add_claim_and_network(args.cloud, self._volumes, placed.site, placed.location, placed.subnet, args.tags)
+        racks = None
+        if cloud_traits(args.cloud.name).creates_racks:
+            racks = apply_to(outputs.has_racks, output(placed.machine), known_or(output(placed.placed), {}))
+        self._add_claim_and_network(
+            args.cloud, self._volumes, placed.site, placed.location, placed.subnet, args.tags, racks=racks
+        )
         keys = KeysInputs.model_construct(
             management_key=secret(late(args.management_key)),
             rotate_management_key=args.rotate_management_key,

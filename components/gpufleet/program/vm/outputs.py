@@ -85,6 +85,11 @@ def cluster_validation(pools: Sequence[tuple[int, Validation]]) -> Validation:
     }
 
 
+def has_racks(main: Json, pools: dict[str, Json]) -> bool | None:
+    """Pools that have been removed count too. None is not sent, so other clusters' inputs stay as they are."""
+    return any(machine.get("rack_nodes") for machine in (main, *(pool["machine"] for pool in pools.values()))) or None
+
+
 def billing(nodes: list[VmNode], cost: Cost) -> str:
     if not nodes:
         return ""

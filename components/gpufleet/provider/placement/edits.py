@@ -44,7 +44,7 @@ def refuse_pool_edits(cluster: str, name: str, placed: PlacedPool, old: PoolSpec
     if new.fabric not in (None, old and old.fabric, placed.fabric, placed.fabric_name):
         moves.insert(0, ("cloud.fabric", placed.fabric_name or "no fabric"))
     if new.nvlink_domain != placed.purchase.nvlink_domain:
-        moves.append(("cloud.nvlink_domain", placed.purchase.nvlink_domain or "no rack"))
+        moves.append(("cloud.nvlink_domain", placed.purchase.nvlink_domain or "no named rack"))
     with errors_under(pool_path(name)):
         for field, current in moves:
             raise refusal(field, pool_prefix(cluster, name), current, "cluster" if name == MAIN_POOL else "pool")

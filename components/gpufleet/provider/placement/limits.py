@@ -38,12 +38,12 @@ def _rack_problem(traits: Traits, machine: MachineType, nodes: int, domain: str 
     if machine.rack_nodes and nodes > machine.rack_nodes:
         return (
             f"nodes: a rack holds {machine.rack_nodes} of {machine.name}, spares included, and this asks for {nodes}: "
-            "give each further rack an entry in `pools`, with its own `nvlink_domain`"
+            "give each further rack an entry in `pools`"
         )
-    if machine.rack_nodes and nodes > 1 and not domain:
+    if machine.rack_nodes and nodes > 1 and not (domain or traits.creates_racks):
         return (
             f"cloud.nvlink_domain: nodes of {machine.name} share NVLink only within a rack, so name one: "
-            f"give the id of an {traits.rack_term or 'NVLink domain'} of your {traits.title} project"
+            f"give the id of an NVLink domain of your {traits.title} project"
         )
     return None
 

@@ -84,7 +84,8 @@ class Claim(Resource[ClaimInputs, ClaimState]):
             )
             unwanted = [disk for disk in disks if disk.id not in kept]
             raise_failures(await guarded_delete(self.context.messages, reconciler, unwanted, policy))
-        for other in filter(None, (cloud.addresses, cloud.partitions, *reversed(cloud.network_collections))):
+        racks = cloud.racks if old.racks else None
+        for other in filter(None, (cloud.addresses, racks, cloud.partitions, *reversed(cloud.network_collections))):
             await delete_owned(self.context, cloud, other, old.token)
 
     async def _retag(self, state: ClaimState) -> ClaimState:
@@ -92,9 +93,10 @@ class Claim(Resource[ClaimInputs, ClaimState]):
             # If this is cancelled and the edit is then undone, the keys that it added must be known as ours.
             self.context.partial_state = lambda: state
             cloud = await self.context.cloud(state.site)
+            found = await owned_objects(cloud, state.token, kubernetes=state.kubernetes, racks=state.racks)
             done = [
                 await retag(self.context, cloud, collection, items, state.tags, state.dropped_tags)
-                for collection, items in await owned_objects(cloud, state.token, kubernetes=state.kubernetes)
+                for collection, items in found
             ]
             if not all(done):
                 return state
@@ -104,7 +106,8 @@ class Claim(Resource[ClaimInputs, ClaimState]):
         """Whether a killed run, or someone in the console, has left an object without the tags."""
         if new.tags and _takes_tags(new):
             with suppress(CloudError):
-                found = await owned_objects(await self.context.cloud(old.site), old.token, kubernetes=new.kubernetes)
+                cloud = await self.context.cloud(old.site)
+                found = await owned_objects(cloud, old.token, kubernetes=new.kubernetes, racks=new.racks)
                 return not all([await all_tagged(collection, items, new.tags) for collection, items in found])
         return False
 

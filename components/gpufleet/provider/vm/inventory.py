@@ -120,8 +120,9 @@ def adopt(state: NodeSetState, listing: Listing[Node]) -> NodeSetState:
         if vm.partition != state.pool_of(node).partition:
             field = partition_field(state, node)
             raise GpufleetError(f"adopt: {vm.name} is in partition {vm.partition}: set `{field}` to that")
-        if (rack := state.pool_of(node).purchase.nvlink_domain) and vm.nvlink_domain != rack:
-            raise GpufleetError(f"adopt: {vm.name} is not in the NVLink domain {rack}: put it in a pool of its own")
+        if vm.nvlink_domain != state.pool_of(node).purchase.nvlink_domain:
+            where = f"the NVLink domain {vm.nvlink_domain}" if vm.nvlink_domain else "no NVLink domain"
+            raise GpufleetError(f"adopt: {vm.name} is in {where}: make the `nvlink_domain` of its pool say so")
         if not (vm.private_ip or vm.subnet):
             raise GpufleetError(f"adopt: {vm.name} shows no address, so its subnet cannot be checked: start it first")
         # The subnet may have more ranges than its first.

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpufleet.catalog.bandwidth import is_amd
 from gpufleet.errors import Unreachable
 from gpufleet.findings.model import Finding
 from gpufleet.provider.shared.scripts import shell_files, shell_variables, warnings_in
@@ -210,7 +211,8 @@ class NodeSetup:
     def _scripts(self, kind: _Kind) -> tuple[str, str]:
         """Returns two scripts: the settings, and then the mounts and the startup script."""
         settings, machine, steps = self.settings, self._machine_of(kind), shell_file("setup.sh")
-        both = shell_variables(pool=kind.pool or MAIN_POOL, has_gpus=bool(machine and machine.gpus))
+        gpu = machine.gpu if machine and machine.gpus else ""
+        both = shell_variables(pool=kind.pool or MAIN_POOL, has_gpus=bool(gpu), is_amd=is_amd(gpu))
         workload = shell_variables(
             part="workload",
             user=self.access.user,

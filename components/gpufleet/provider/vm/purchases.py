@@ -14,7 +14,9 @@ from gpufleet.state.volume import EVERY_NODE
 from gpufleet.wording import name_list
 
 
-def node_request(state: NodeSetState, node: str, public_ip: PublicIp, address: Address | None) -> NodeRequest:
+def node_request(
+    state: NodeSetState, node: str, public_ip: PublicIp, address: Address | None, rack: str | None
+) -> NodeRequest:
     pool = state.pool_of(node)
     return NodeRequest(
         location=state.location,
@@ -24,7 +26,7 @@ def node_request(state: NodeSetState, node: str, public_ip: PublicIp, address: A
         network=state.network,
         partition=pool.partition,
         public_ip=public_ip,
-        purchase=pool.purchase,
+        purchase=pool.purchase.model_copy(update={"nvlink_domain": rack}),
         public_key=state.public_key,
         boot_script=boot_script(state.power_off_at),
         powers_off=state.power_off_at is not None,

@@ -23,8 +23,11 @@ set_up_ssh() {
 set_up_nccl() {
     if [[ ! -e $state/nccl.conf.vendor ]]; then
         touch /etc/nccl.conf
-        cp /etc/nccl.conf "$state/nccl.conf.vendor"
+        if [[ $is_amd == yes && -f /etc/rccl.conf ]]; then cat /etc/rccl.conf && echo; fi >"$state/nccl.conf.vendor"
+        cat /etc/nccl.conf >>"$state/nccl.conf.vendor"
     fi
+    # RCCL reads only this name.
+    if [[ $is_amd == yes ]]; then ln -sf nccl.conf /etc/rccl.conf; fi
     if [[ -n $topology ]]; then put /etc/gpufleet/topology.xml 644 root "$topology"; fi
     if [[ -n $topology_service && -n $topology ]] && systemctl is-enabled --quiet "$topology_service"; then
         systemctl disable --now "$topology_service"

@@ -16,6 +16,7 @@ from gpufleet.provider.vm.leftovers import delete_disks, left_disks, release_add
 from gpufleet.provider.vm.ordered import Ordered
 from gpufleet.provider.vm.outputs import with_outputs
 from gpufleet.provider.vm.plan import Plan, make_plan, repaired_pools
+from gpufleet.provider.vm.racks import release_racks
 from gpufleet.provider.vm.repairs import Repairs
 from gpufleet.provider.vm.rollout import Rollout
 from gpufleet.provider.vm.vms import Vms
@@ -66,6 +67,10 @@ class Update:
             problems = [update_failed(f"{error}\n{_what_is_billing(vms.state())}")]
         with suppress(CloudError):
             vms.update_state(addresses=await release_addresses(self._context, self._cloud, vms.state()))
+        if spec.by_pool(plan.drop).keys() - spec.all_pools().keys():
+            # What is left bills nothing, and goes with the cluster.
+            with suppress(CloudError):
+                await release_racks(self._context, self._cloud, vms.state())
         if spec.volumes or spec.left_disks or problems:
             vms.update_state(left_disks=await left_disks(self._cloud, spec))
         finished = bool(plan.destroyed or plan.updated or plan.add or spec.strays) and not problems

@@ -18,6 +18,7 @@ from gpufleet.provider.vm.inventory import new_member, vm_name
 from gpufleet.provider.vm.leftovers import reserve_address
 from gpufleet.provider.vm.ordered import Ordered
 from gpufleet.provider.vm.purchases import check_reservations, lacks_room, node_request
+from gpufleet.provider.vm.racks import ensure_rack
 from gpufleet.provider.vm.ssh_steps import run_before_destroy
 from gpufleet.state.node_set import Member, NodeSetState
 from gpufleet.wording import name_list
@@ -210,7 +211,8 @@ class Vms:
             return {}, {}
         state, seen = self._state, self._reconciler.seen
         names = {node: vm_name(state, node, generation) for node, generation in generations.items()}
-        requests = {name: await self._request(node) for node, name in names.items()}
+        racks = {pool: await ensure_rack(self._context, self._cloud, state, pool) for pool in state.by_pool(names)}
+        requests = {name: await self._request(node, racks[state.pool_name(node)]) for node, name in names.items()}
         self._creating = {name: (node, generations[node]) for node, name in names.items()}
         failed = await self._reconciler.ensure(requests, tags=state.tags)
         self._strays = {id_: vm for id_, vm in self._strays.items() if vm.name not in self._creating}
@@ -227,8 +229,8 @@ class Vms:
         }
         return created, {node: failed[name] for node, name in names.items() if name in failed}
 
-    async def _request(self, node: str) -> NodeRequest:
-        return node_request(self._state, node, self._addresses[node], await self._address_of(node))
+    async def _request(self, node: str, rack: str | None) -> NodeRequest:
+        return node_request(self._state, node, self._addresses[node], await self._address_of(node), rack)
 
     async def _address_of(self, node: str) -> Address | None:
         state = self._state

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 
 from gpufleet.remote.launcher import Job
 from gpufleet.remote.mpi.tools import Tools
-from gpufleet.remote.nccl_settings import NOISE, nccl_exports
+from gpufleet.remote.nccl_settings import FIND_CONF, NOISE, nccl_exports
 
 _START = "gpufleet-start"
 _PEER = "gpufleet-peer-"
@@ -25,8 +25,9 @@ export OMPI_MCA_mca_base_param_files=none
 # and some containers allow a thousand million.
 _OPEN_FILES = "ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard\n"
 # Open MPI 5's mpirun reads ~/.openmpi all the same, and hands what it finds to every rank.
-_HIDE_HOME = """\
-export NCCL_CONF_FILE=${NCCL_CONF_FILE:-$HOME/.nccl.conf} CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$HOME/.nv/ComputeCache}
+_HIDE_HOME = f"""\
+{FIND_CONF}\
+export NCCL_CONF_FILE=$own_conf CUDA_CACHE_PATH=${{CUDA_CACHE_PATH:-$HOME/.nv/ComputeCache}}
 export HOME=/nonexistent
 """
 

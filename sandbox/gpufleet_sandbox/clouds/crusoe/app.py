@@ -14,7 +14,7 @@ from gpufleet_sandbox.clouds.crusoe import requests
 from gpufleet_sandbox.clouds.crusoe.accounts import Account, authenticate
 from gpufleet_sandbox.clouds.crusoe.cloud import Crusoe
 from gpufleet_sandbox.clouds.crusoe.inventory import LOCATIONS
-from gpufleet_sandbox.clouds.crusoe.software import CUSTOM_IMAGES, IMAGE_TAGS, IMAGES
+from gpufleet_sandbox.clouds.crusoe.software import CUSTOM_IMAGES, IMAGES, image_tags
 from gpufleet_sandbox.clouds.crusoe.state import (
     ApiError,
     Json,
@@ -216,5 +216,5 @@ def _project(account: Account) -> Json:
 
 
 def _images(names: Iterable[str]) -> list[Json]:
-    common = {"tags": IMAGE_TAGS, "locations": LOCATIONS, "description": "", "created_at": timestamp()}
-    return [{"id": fixed_id(name), "name": name, **common} for name in names]
+    common = {"locations": LOCATIONS, "description": "", "created_at": timestamp()}
+    return [{"id": fixed_id(name), "name": name, "tags": image_tags(name), **common} for name in names]

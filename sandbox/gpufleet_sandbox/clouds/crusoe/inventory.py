@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from gpufleet_sandbox.boards.profiles import PROFILES
-from gpufleet_sandbox.boards.vms import flat
+from gpufleet_sandbox.boards.vms import flat, flat_with_pollara
 from gpufleet_sandbox.clouds.crusoe.state import fixed_id
 from gpufleet_sandbox.nodes.machine import NO_GPUS, Board
 
-LOCATIONS = ("us-east1-a", "us-southcentral1-a", "eu-iceland1-a")
+LOCATIONS = ("us-east1-a", "us-southcentral1-a", "eu-iceland1-a", "us-east2-a")
 
 
 def _infiniband(family: str, nic_gbps: int = 400, *, bridges: bool = False) -> dict[str, Board]:
@@ -27,6 +27,16 @@ TYPES = {
     **_infiniband("b200-180gb-sxm-ib", bridges=True),
     "gb200-186gb-nvl-ib.4x": PROFILES["gb200-nvl72"],
     "mi300x-192gb-ib.8x": Board("MI300X", 8, 8, 400, first_nic=1, driver="6.12.12"),
+    "mi355x-288gb-roce.8x": Board(
+        "MI355X",
+        gpus=8,
+        nics=8,
+        nic_gbps=400,
+        topology_file="/etc/crusoe/rccl_topo/mi355x-288gb-ib.xml",
+        layout=flat_with_pollara(),
+        driver="6.16.13",
+        rails_joined=False,
+    ),
     **_cards("l40s-48gb", "L40S", 1, 2, 4, 8, 10),
     **_cards("a100", "A100", 1, 2, 4, 8, card="A100-PCIE-40GB"),
     **_cards("a100-80gb", "A100", 1, 2, 4, 8, card="A100-PCIE-80GB"),
@@ -35,8 +45,8 @@ TYPES = {
 
 
 def local_disks(machine_type: str) -> int:
-    """Count a type's NVMe disks. The L40S and CPU types have none, and no source gives MI300X any."""
-    return 0 if machine_type.startswith(("l40s", "mi300x")) else TYPES[machine_type].gpus
+    """Count a type's NVMe disks. The L40S and CPU types have none, and no source gives the AMD types any."""
+    return 0 if machine_type.startswith(("l40s", "mi3")) else TYPES[machine_type].gpus
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,7 @@ FABRICS = {
         Fabric("eu-iceland1-a-ib-2", "eu-iceland1-a", {"b200-180gb-sxm-ib.8x": 32}),
         Fabric("eu-iceland1-a-ib-3", "eu-iceland1-a", {"gb200-186gb-nvl-ib.4x": 36}),
         Fabric("us-east1-a-ib-3", "us-east1-a", {"mi300x-192gb-ib.8x": 16}),
+        Fabric("us-east2-a-roce-1", "us-east2-a", {"mi355x-288gb-roce.8x": 16}),
     )
 }
 NVLINK_DOMAINS = ("0a11ce00-0000-4000-8000-000000000001", "0a11ce00-0000-4000-8000-000000000002")

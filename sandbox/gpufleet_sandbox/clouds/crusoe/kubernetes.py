@@ -8,7 +8,7 @@ import yaml
 from gpufleet_sandbox.clouds.crusoe.inventory import LOCATIONS, TYPES
 from gpufleet_sandbox.clouds.crusoe.networking import default_subnet
 from gpufleet_sandbox.clouds.crusoe.requests import NewCluster, NewPool, NewVm, PoolChange
-from gpufleet_sandbox.clouds.crusoe.software import IMAGE_TAGS
+from gpufleet_sandbox.clouds.crusoe.software import DATED_TAG
 from gpufleet_sandbox.clouds.crusoe.state import CLOUD, ApiError, Json, State, bad_request, timestamp
 from gpufleet_sandbox.clouds.crusoe.vms import RUNNING, Vms
 from gpufleet_sandbox.clouds.managed_kubernetes import CLUSTER, GROUP, NodeGroupController, NodeTemplate, minor
@@ -22,7 +22,7 @@ POOL_VERSIONS = ("1.33.4-cmk.12", "1.34.3-cmk.4")
 """These are released after the cluster versions, and later for some products than for others."""
 DEPRECATED_POOL_VERSION = "1.32.7-cmk.21"
 LATE_PRODUCT = "a100"
-NODE_IMAGE = f"ubuntu22.04-nvidia-sxm-docker:{IMAGE_TAGS[0]}"
+NODE_IMAGE = f"ubuntu22.04-nvidia-sxm-docker:{DATED_TAG}"
 PLACEHOLDER_SSH_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAICkuf9PlIslT+wcUxelRpp02xvhOYRB3CgD+ilWkTFpr"
 
 

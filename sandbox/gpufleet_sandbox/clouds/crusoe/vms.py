@@ -10,7 +10,7 @@ from gpufleet_sandbox.clouds.crusoe.capacity import Capacity, quota_use
 from gpufleet_sandbox.clouds.crusoe.inventory import FABRICS, NVLINK_DOMAINS, RESERVATION, TYPES
 from gpufleet_sandbox.clouds.crusoe.networking import Networking, default_subnet
 from gpufleet_sandbox.clouds.crusoe.requests import Adapter, NewVm, VmChange
-from gpufleet_sandbox.clouds.crusoe.software import CUSTOM_IMAGES, IMAGE_TAGS, IMAGES
+from gpufleet_sandbox.clouds.crusoe.software import CUSTOM_IMAGES, IMAGES, image_tags
 from gpufleet_sandbox.clouds.crusoe.state import ApiError, Json, State, bad_request, fixed_id, timestamp
 from gpufleet_sandbox.clouds.crusoe.storage import Storage, os_disk, volumes_of
 from gpufleet_sandbox.clouds.deletion_lag import LAG_SECONDS
@@ -254,7 +254,7 @@ def _image(request: NewVm) -> str:
     if request.custom_image:
         known = [name for name in CUSTOM_IMAGES if request.custom_image in (name, fixed_id(name))]
     else:
-        known = [name for name in IMAGES for tag in IMAGE_TAGS if request.image == f"{name}:{tag}"]
+        known = [name for name in IMAGES for tag in image_tags(name) if request.image == f"{name}:{tag}"]
     if not known:
         raise bad_request("image not found")
     return known[0]

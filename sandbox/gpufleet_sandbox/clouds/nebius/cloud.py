@@ -7,6 +7,7 @@ from gpufleet_sandbox.clouds.nebius.attachments import Attachments
 from gpufleet_sandbox.clouds.nebius.capacity import Capacity
 from gpufleet_sandbox.clouds.nebius.gpu_clusters import GpuClusters
 from gpufleet_sandbox.clouds.nebius.maintenance import Maintenance
+from gpufleet_sandbox.clouds.nebius.nvl_groups import NvlGroups
 from gpufleet_sandbox.clouds.nebius.quotas import Quotas
 from gpufleet_sandbox.clouds.nebius.state import State
 from gpufleet_sandbox.clouds.nebius.storage import Disks, Filesystems
@@ -21,7 +22,7 @@ class Nebius:
         state = self.state = State(context)
         quotas = Quotas(state)
         images.add_methods(state)
-        for service in (vpc.Networks, vpc.Subnets, vpc.Groups, Addresses, GpuClusters, Filesystems):
+        for service in (vpc.Networks, vpc.Subnets, vpc.Groups, Addresses, GpuClusters, NvlGroups, Filesystems):
             service(state, quotas)
         attachments = Attachments(state, Disks(state, quotas))
         self.vms = Vms(state, quotas, Capacity(state, quotas), vpc.Rules(state, quotas), attachments)

@@ -24,6 +24,7 @@ DEFAULT_PAGE, MAX_PAGE_SIZE = 10, 100
 ID_TYPES = {
     "vm": "computeinstance",
     "partition": "computegpucluster",
+    "rack": "computenvlinstancegroup",
     "disk": "computedisk",
     "filesystem": "computefilesystem",
     "network": "vpcnetwork",

@@ -4,7 +4,6 @@ from gpufleet_sandbox.clouds.nebius.accounts import PROJECTS, SERVICE_ACCOUNTS
 from gpufleet_sandbox.clouds.nebius.errors import ApiError, bad_request, not_found
 from gpufleet_sandbox.clouds.nebius.inventory import (
     MACHINES,
-    NVL_GROUP,
     RESERVATION,
     gpu_count,
     local_disk_count,
@@ -21,8 +20,6 @@ def check_vm(state: State, project: str, spec: Json) -> tuple[list[str], Record]
     _check_purchase(spec)
     if wants_local_disks(spec) and not local_disk_count(spec):
         raise bad_request("spec.local_disks", "this platform and preset have no local disks")
-    if (group := spec.get("nvl_instance_group_id")) and group != NVL_GROUP:
-        raise not_found(group)
     if account := spec.get("service_account_id"):
         if account not in SERVICE_ACCOUNTS:
             raise not_found(account)

@@ -12,6 +12,7 @@ from gpufleet_sandbox.clouds.nebius.attachments import Attachments, volumes
 from gpufleet_sandbox.clouds.nebius.capacity import Capacity, pool
 from gpufleet_sandbox.clouds.nebius.errors import ApiError, bad_request, bad_state
 from gpufleet_sandbox.clouds.nebius.inventory import MACHINES, RESERVATION, gpu_count
+from gpufleet_sandbox.clouds.nebius.nvl_groups import check_room
 from gpufleet_sandbox.clouds.nebius.quotas import ALLOCATIONS, CPUS, PREEMPTIBLE_VMS, PUBLIC_ADDRESSES, VMS, Quotas
 from gpufleet_sandbox.clouds.nebius.resources import Resources
 from gpufleet_sandbox.clouds.nebius.software import image_of
@@ -50,6 +51,7 @@ class Vms(Resources):
             raise bad_request("spec", "value is required")
         spec = request["spec"]
         fabrics, subnet = check_vm(self.state, project, spec)
+        check_room(self.state, project, spec)
         # The call fails if the quota is already too small. VMs that race for the last of it fail in their operations.
         uses = self._uses(request, self._reserved_fabric(project, spec, fabrics) is not None)
         self.quotas.check(project, {**uses, **self._attachments.check(project, spec)})

@@ -25,6 +25,9 @@ async def nvidia_smi(call: Call) -> int:
 async def amd_smi(call: Call) -> int:
     while (host := call.guest.refresh_hardware()).hung_driver:
         await call.guest.hardware.next_change.wait()
+    if call.guest.refused_queries < call.guest.machine.image.refused_queries:
+        call.guest.refused_queries += 1
+        raise ProgramError("ERROR:root:Unable to get devices, driver not initialized (amdgpu not found in modules)")
     status, text = fabric.amd_smi(host, call.args)
     await call.write(text)
     return status

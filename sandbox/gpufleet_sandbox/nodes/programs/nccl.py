@@ -18,7 +18,8 @@ GPU_WORK_LOG = "/var/log/gpufleet-simulated-gpu-work"
 
 def variables(call: Call) -> dict[str, str]:
     """Return the environment plus nccl.conf. NCCL exports that file's settings, so nccl-tests sees them too."""
-    paths = (call.environment.get("NCCL_CONF_FILE") or f"{call.account.home}/.nccl.conf", "/etc/nccl.conf")
+    name = "rccl.conf" if call.guest.host.model.amd else "nccl.conf"
+    paths = (call.environment.get("NCCL_CONF_FILE") or f"{call.account.home}/.{name}", f"/etc/{name}")
     return nccl_variables("\n".join(call.files.read(path) or "" for path in paths), call.environment)
 
 
