@@ -17,6 +17,9 @@ _PARSEABLE_OUTPUT = {
     "NCCL_TESTS_MIN_BW": "-1",
 }
 
+# With no limit, glibc gives each thread a small stack, which NCCL overruns as it starts on GB200.
+_LIMIT_STACK = 'if [ "$(ulimit -s)" = unlimited ]; then ulimit -Ss 8192; fi\n'
+
 # Most of a debug log, and no use for diagnosis. Anchored, so a line that starts with part of a result row stays.
 NOISE = r"^[^ ]+ \[[0-9]+\] NCCL INFO (Channel .* via (P2P|SHM)|Channel [0-9]+/[0-9]+ : +[0-9 ]+$|Trees |Ring [0-9])"
 
@@ -50,4 +53,4 @@ def nccl_exports(env: Mapping[str, str], overrides: Mapping[str, str]) -> str:
     given = {name: value for name, value in env.items() if not name.startswith("NCCL_TESTS_")}
     variables = {**given, **_PARSEABLE_OUTPUT, **overrides}
     exports = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    return 'unset "${!NCCL_TESTS_@}" {CUDA,HIP}_VISIBLE_DEVICES\n' + "".join(exports)
+    return _LIMIT_STACK + 'unset "${!NCCL_TESTS_@}" {CUDA,HIP}_VISIBLE_DEVICES\n' + "".join(exports)
