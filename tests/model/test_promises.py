@@ -14,6 +14,7 @@ EXAMPLES = {
     "an older state takes the newer script off": ("up; edit script: good; up; restore: 1; up", "pass"),
     "a VM that the state lacks is named": ("up; edit grow; up; restore: 1; up", "pass"),
     "with validation off too": ("edit validation; up; edit grow; up; restore: 1; up", "skipped"),
+    "a new pool is left out by --target": ("up; edit extra: add; up target@Claim", "pass"),
     "so is one that has the name of a lost one": (
         "up; happen console deletes: 0; up refresh; restore: 1; up",
         "inconclusive",

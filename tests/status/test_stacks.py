@@ -85,7 +85,8 @@ def test_kubernetes_and_slurm(stack, tmp_path, name):
         stack.on(f"{only['name']}-login", f"scontrol update NodeName={first['name']} State=DRAIN Reason=cable")
     else:
         stack.run("kubectl", f"--kubeconfig={kubeconfig}", "cordon", first["name"]).succeeds()
-    stack.sandbox.restart("read-only")
+    # A restart of the sandbox would make its Slurm forget the drain.
+    stack.sandbox.add_faults("read-only")
     before = everything(stack)
     code, only = status(stack, "-s", stack.name)
     nodes = {node["name"]: (node["state"], bool(node["cordoned"])) for node in only["nodes"]}

@@ -104,8 +104,8 @@ class PoolResources:
         """Returns the fields of a VmPool. Each is its own Output, so that a secret setting hides no verdict."""
         machine = self.placed("machine")
         return {
-            "machine_type": machine["name"],
-            "gpus_per_node": machine["gpus"].apply(int),
+            "machine_type": machine.apply(lambda found: found and found["name"]),
+            "gpus_per_node": machine.apply(lambda found: found and int(found["gpus"])),
             "nodes": self.placed("names"),
             "nccl_env": self.set_up(setup, "nccl_env"),
             "validation": self.gated.validation,
