@@ -50,7 +50,10 @@ def masked(data: Any) -> Any:
 def holds_any(data: Any, secrets: Collection[str]) -> bool:
     """Also looks inside strings that are JSON text."""
     forms = _forms(secrets)
-    parts = [form if len(form) >= _MIN_LENGTH else f'"{form}"' for form in forms]
+    parts = set[str]()
+    for form in forms:
+        quoted = json.dumps(form, ensure_ascii=False)
+        parts |= {form, quoted[1:-1]} if len(form) >= _MIN_LENGTH else {quoted}
     return bool(forms) and any(text in forms or any(part in text for part in parts) for text in texts_in(data))
 
 
@@ -64,7 +67,6 @@ def texts_in(data: Any) -> Iterator[str]:
 
 
 def _forms(secrets: Iterable[str]) -> set[str]:
-    """Returns each secret as given, as a spec normalizes it, as JSON escapes it, and as an error quotes it."""
+    """Returns each secret as given, as a spec normalizes it, and as an error quotes it."""
     normalized = {form for secret in secrets for form in (secret.strip(), secret.strip().lower()) if form}
-    quoted = {repr(form[:_QUOTED_LENGTH])[1:-1] for form in normalized if not form.startswith("-----")}
-    return normalized | quoted | {json.dumps(form, ensure_ascii=False)[1:-1] for form in normalized}
+    return normalized | {repr(form[:_QUOTED_LENGTH])[1:-1] for form in normalized if not form.startswith("-----")}

@@ -131,7 +131,7 @@ MECHANISMS = {
         [
             (
                 "gpufleet.provider.shared.claim:Claim.delete",
-                "(cloud.addresses, cloud.partitions, *reversed(cloud.network_collections))",
+                "(cloud.addresses, racks, cloud.partitions, *reversed(cloud.network_collections))",
                 "()",
             )
         ],

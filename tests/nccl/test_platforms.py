@@ -82,7 +82,9 @@ def test_the_user_is_told_how_to_settle_it():
         (log(317, ["a"], gpu=f"{MI300X} VF"), ("pass",), 314),
         (log(120, ["a"], gpu=MI300X), ("fail", "low-bandwidth"), 314),
         (log(120, "abcd", gpu=MI300X), ("inconclusive", "unknown-hardware"), 314),
-        (log(400, gpu="AMD Instinct MI355X"), ("inconclusive", "unknown-hardware"), None),
+        (log(382, gpu="AMD Instinct MI355X"), ("pass",), 382),
+        (log(120, "abcd", gpu="AMD Instinct MI355X"), ("fail", "low-bandwidth"), 368),
+        (log(400, gpu="AMD Instinct MI325X"), ("inconclusive", "unknown-hardware"), None),
     ],
 )
 def test_only_a_published_figure_is_a_floor(text, expected, figure):

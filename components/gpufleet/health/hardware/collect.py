@@ -1,5 +1,6 @@
 """Runs the host script on all nodes at once, and finds those that cannot be given GPU work."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpufleet.findings.model import Finding
@@ -36,8 +37,10 @@ async def collect_facts(
                 facts.pop(node, None)
             else:
                 facts[node] = found
-        waited = clock.now() - started
-        nodes = [node for node, found in facts.items() if waits and waited < min(timeout, start_up_seconds(found))]
+        limits = {node: min(timeout, seconds) for node, found in facts.items() if (seconds := start_up_seconds(found))}
+        # Each look at the clock is in the recording, and a replay must make the same ones.
+        waited = clock.now() - started if waits and limits else math.inf
+        nodes = [node for node, limit in limits.items() if waited <= limit]
         if not nodes:
             return facts, lost
         await clock.sleep(_POLL_SECONDS)
