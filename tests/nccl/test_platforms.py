@@ -83,7 +83,7 @@ def test_the_user_is_told_how_to_settle_it():
         (log(120, ["a"], gpu=MI300X), ("fail", "low-bandwidth"), 314),
         (log(120, "abcd", gpu=MI300X), ("inconclusive", "unknown-hardware"), 314),
         (log(382, gpu="AMD Instinct MI355X"), ("pass",), 382),
-        (log(120, "abcd", gpu="AMD Instinct MI355X"), ("fail", "low-bandwidth"), 368),
+        (log(120, ["a"], gpu="AMD Instinct MI355X"), ("fail", "low-bandwidth"), 368),
         (log(400, gpu="AMD Instinct MI325X"), ("inconclusive", "unknown-hardware"), None),
     ],
 )
