@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpufleet.catalog.machines import find
-from gpufleet.clouds.model import Disk, Node
+from gpufleet.clouds.model import Disk, Node, Purchase
 from gpufleet.clouds.poller import Listing
 from gpufleet.errors import GpufleetError
 from gpufleet.program.stack import read_cluster
@@ -140,6 +140,18 @@ def test_a_vm_in_any_range_of_the_subnet_can_be_adopted():
     assert adopt(asked, Listing([pet])).members["train-4"].vm == pet
     with pytest.raises(GpufleetError, match=r"outside `cloud\.subnet`"):
         adopt(asked, Listing([pet.model_copy(update={"subnet": "another"})]))
+
+
+def test_a_vm_of_a_rack_is_adopted_only_into_a_pool_that_names_its_domain():
+    pet = Node(id="pet", name="pet", status="running", partition="ib", private_ip="10.0.0.5", nvlink_domain="rack-1")
+    asked = edit(nodes=5, adopt={"train-4": "pet"})
+    # A type that the user describes may say nothing of racks.
+    assert "train-4" in adopt(asked, Listing([pet])).members
+    asked = asked.model_copy(update={"machine": find("crusoe", "gb200-186gb-nvl-ib.4x")})
+    with pytest.raises(GpufleetError, match="pet is in the NVLink domain rack-1: make the `nvlink_domain`"):
+        adopt(asked, Listing([pet]))
+    named = asked.model_copy(update={"purchase": Purchase(nvlink_domain="rack-1")})
+    assert "train-4" in adopt(named, Listing([pet])).members
 
 
 def test_vms_that_an_older_state_does_not_know_are_named_and_protected():

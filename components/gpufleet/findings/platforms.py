@@ -16,8 +16,10 @@ _WORDS: dict[Platform, dict[str, str]] = {
         "nvidia-smi": "amd-smi",
         "NVIDIA driver": "amdgpu driver",
         "nccl.conf": "rccl.conf",
-    }
-    | {"NVLink": "XGMI link", "CUDA": "HIP", "nccl-tests": "rccl-tests"},
+        "nccl-tests": "rccl-tests",
+        "NVLink": "XGMI link",
+        "CUDA": "HIP",
+    },
     "efa": {"ibstat": "fi_info -p efa", "InfiniBand or RoCE": "EFA", "InfiniBand": "EFA"},
     "roce": {"InfiniBand peer": "RoCE peer", "InfiniBand transfer": "RoCE transfer", "not InfiniBand": "not RoCE"},
     "tcpxo": {"not InfiniBand": "not TCPXO"},

@@ -120,7 +120,7 @@ def adopt(state: NodeSetState, listing: Listing[Node]) -> NodeSetState:
         if vm.partition != state.pool_of(node).partition:
             field = partition_field(state, node)
             raise GpufleetError(f"adopt: {vm.name} is in partition {vm.partition}: set `{field}` to that")
-        if vm.nvlink_domain != state.pool_of(node).purchase.nvlink_domain:
+        if (pool := state.pool_of(node)).machine.rack_nodes and vm.nvlink_domain != pool.purchase.nvlink_domain:
             where = f"the NVLink domain {vm.nvlink_domain}" if vm.nvlink_domain else "no NVLink domain"
             raise GpufleetError(f"adopt: {vm.name} is in {where}: make the `nvlink_domain` of its pool say so")
         if not (vm.private_ip or vm.subnet):
