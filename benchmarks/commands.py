@@ -105,9 +105,9 @@ def stack_commands(project: Project, kind: str, nodes: int) -> None:
     commands = {"validate": 0, "validate --passive --watch 1": 3, "watch --once --watch 1": 0, "status": 0}
     commands = commands | {"history": 0} if nodes <= LARGEST_TESTED else {"status": 3}
     if kind == "vm":
-        # Two cores cannot play more nodes than this within the time that `run` gives each to answer.
-        run = "run -c true" if nodes <= LARGEST_TESTED else "run -c true --only train-1"
-        commands |= {"export ansible": 0, run: 0, "containers": 0, "ssh train-1 -- true": 0}
+        # Two cores cannot play more nodes than this within the time that each has to answer.
+        only = "" if nodes <= LARGEST_TESTED else " --only train-1"
+        commands |= {"export ansible": 0, f"run -c true{only}": 0, f"containers{only}": 0, "ssh train-1 -- true": 0}
     for words, status in commands.items():
         name, _, rest = words.partition(" ")
         command = f"gpufleet {name} -s {{stack}} {rest}".strip()
